@@ -1,0 +1,1 @@
+"""PyTorch training across machines, with no coordinator."""

@@ -1,0 +1,1 @@
+"""gRPC links, TLS and discovery."""
