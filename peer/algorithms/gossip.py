@@ -1,0 +1,248 @@
+"""Gossip with error feedback. In one exchange of a fragment, with a reference r that both ends hold:
+
+    q_i = encode(x_i - r)      q_j = encode(x_j - r)
+    x_i += w (q_j - q_i)       x_j -= w (q_j - q_i)
+    r   += (q_i + q_j) / 2
+
+What the codec drops stays in x - r and goes out next time. Both ends derive w, the fate of the exchange
+and the next fragment from the two messages alone.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from peer import limits
+from peer.algorithms.pacing import LARGEST_FRAGMENT, Pacer, Policy
+from peer.algorithms.progress import Progress
+from peer.protocol.edge import Message, Settled
+from peer.protocol.lineage import absurd, far_apart
+from peer.tensors.codecs import BLOCK, CODECS, Codec
+from peer.tensors.raw import from_bytes, peak, to_bytes
+from peer.tensors.replica import Replica
+from peer.wire.peer_pb2 import Half
+
+SEEDING_CODEC = "int8"  # the coarsest that may send whole weights, as it must against a reference of zeros
+CHECK_EVERY = 8  # exchanges between two comparisons of the references, on average
+PRECISION = list(CODECS)
+
+
+@dataclass(frozen=True)
+class Fragment:
+    start: int
+    stop: int
+    codec: str
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+class Gossip:
+    """What one peer's edges share."""
+
+    def __init__(
+        self, replica: Replica, progress: Progress, policy: Policy, work_clock: Callable[[], float]
+    ) -> None:
+        self.replica = replica
+        self.progress = progress
+        self.policy = policy
+        self.work_clock = work_clock
+        self.exchanges = 0
+        self.hurried = False
+        self.starved = False  # an edge is waiting for the trainer to earn a turn
+        self.answered = threading.Event()
+        self.answered_at_step = 0
+        self.on_mixed: Callable[[str], None] = lambda name: None
+        self.sound_peak = 0.0  # the largest weight when they were last known to be sound
+        self.edges: set[GossipEdge] = set()
+        self.last_share = 1.0  # of the model, in the latest fragment
+        self._steps_spent = 0.0
+
+    def open(self, name: str, seed: bytes, round_trip: Callable[[], float]) -> "GossipEdge":
+        edge = GossipEdge(self, name, seed, Pacer(self.policy, self.replica.size, round_trip))
+        self.edges = self.edges | {edge}
+        return edge
+
+    def has_turn(self) -> bool:
+        return self.progress.own_steps - self._steps_spent >= self._steps_per_turn()
+
+    def claim_turn(self) -> bool:
+        granted = self.hurried or self.has_turn()
+        if granted:
+            steps = self.progress.own_steps
+            saved_up = 2 * self.policy.local_steps
+            self._steps_spent = min(max(self._steps_spent, steps - saved_up) + self._steps_per_turn(), steps)
+        self.hurried, self.starved = False, not granted
+        return granted
+
+    def _steps_per_turn(self) -> float:
+        # Twice, because a peer answers about as many exchanges as it starts.
+        return 2 * self.policy.local_steps * self.last_share
+
+
+class GossipEdge:
+    def __init__(self, gossip: Gossip, name: str, seed: bytes, pacer: Pacer) -> None:
+        self.in_flight: Fragment | None = None
+        self.their_peak = gossip.sound_peak
+        self._gossip = gossip
+        self._replica = gossip.replica
+        self._name = name
+        self._seed = seed
+        self._pacer = pacer
+        self._fragment: Fragment | None = None  # the first exchange only agrees on one
+        self._cursor = crc32(seed) % (self._replica.size // BLOCK) * BLOCK  # edges take turns on the model
+        self._reference: Tensor | None = None
+        self._unseeded = self._replica.size
+        self._uses_reference = False
+        self._released = False
+        self._read_at_step = 0
+        self._flight_steps = 0
+        self._cost = 0.0
+
+    def observe(self, size: int, seconds: float) -> None:
+        self._pacer.crossed(size, seconds)
+
+    def release(self) -> None:
+        self._reference, self._released, self.in_flight = None, True, None
+        self._gossip.edges = self._gossip.edges - {self}
+
+    def compose(self, number: int, void: bool) -> Message:
+        gossip, fragment, started = self._gossip, self._fragment, self._gossip.work_clock()
+        edges = max(len(gossip.edges), 1)
+        codec, size = self._pacer.wish(gossip.progress.speed, edges)
+        half = Half(
+            void=True,
+            count=gossip.progress.count(),
+            speed=gossip.progress.speed,
+            peak=gossip.sound_peak,
+            next_codec=codec,
+            next_size=size,
+        )
+        if void or fragment is None or self._released:
+            return half, b""
+        x = self._replica.read(fragment.start, fragment.stop)
+        statistics = self._replica.read(*self._statistics_range(fragment))
+        half.peak = max(half.peak, peak(x)) if math.isfinite(peak(statistics)) else math.inf
+        if absurd(half.peak, self.their_peak):
+            return half, b""
+        half.void, half.rest = False, self._pacer.rest(edges)
+        others = [other for edge in gossip.edges if (other := edge.in_flight)]
+        half.open_exchanges = len(others)
+        half.damping = self._damping(fragment, others)
+        self.in_flight, self._read_at_step = fragment, gossip.progress.own_steps
+        seed = self._exchange_seed(number)
+        if (r := self._reference_for(fragment)) is not None:
+            if crc32(seed) % CHECK_EVERY == 0:
+                half.reference_check = crc32(to_bytes(r))
+            if not CODECS[fragment.codec].lossless:
+                x -= r
+        parts = [*CODECS[fragment.codec].encode(x, seed), to_bytes(statistics)]
+        self._cost = gossip.work_clock() - started
+        return half, b"".join(parts)
+
+    def settle(self, mine: Message, theirs: Message) -> Settled:
+        gossip, fragment, (own, other) = self._gossip, self._fragment, (mine[0], theirs[0])
+        self.in_flight, self.their_peak = None, other.peak
+        if fragment is not None:
+            gossip.answered_at_step = gossip.progress.own_steps
+            gossip.answered.set()
+        if not _well_formed(other):
+            return Settled.REJECTED
+        if absurd(own.peak, other.peak) or absurd(other.peak, own.peak) or far_apart(own, other):
+            return Settled.UNFIT
+        if fragment is None or own.void or other.void:
+            self._plan(own, other)
+            return Settled.VOID
+        if own.reference_check != other.reference_check:
+            return Settled.UNFIT
+        started = gossip.work_clock()
+        if not self._mix(fragment, mine, theirs):
+            return Settled.REJECTED
+        gossip.progress.mix(own.count, other.count, 0.5 / (1 + max(own.open_exchanges, other.open_exchanges)))
+        self._pacer.worked(len(fragment), 2 * len(mine[1]), self._cost + gossip.work_clock() - started)
+        self._flight_steps = gossip.progress.own_steps - self._read_at_step
+        self._cursor = fragment.stop % self._replica.size
+        self._unseeded -= len(fragment) if self._uses_reference else 0
+        self._plan(own, other)
+        gossip.sound_peak = max(gossip.sound_peak, own.peak)
+        gossip.exchanges += 1
+        gossip.on_mixed(self._name)
+        return Settled.MIXED
+
+    def _mix(self, fragment: Fragment, mine: Message, theirs: Message) -> bool:
+        if len(theirs[1]) != len(mine[1]):
+            return False
+        codec = CODECS[fragment.codec]
+        (q_i, s_i), (q_j, s_j) = self._decode(codec, fragment, mine), self._decode(codec, fragment, theirs)
+        difference, drift = q_j - q_i, s_j - s_i
+        if absurd(peak(difference), max(mine[0].peak, theirs[0].peak, self._gossip.sound_peak)):
+            return False
+        if not math.isfinite(peak(drift)):
+            return False
+        w = 0.5 / max(mine[0].damping, theirs[0].damping)
+        self._replica.correct(fragment.start, difference, w)
+        self._replica.correct(self._statistics_range(fragment)[0], drift, w)
+        if (r := self._reference_for(fragment)) is not None:
+            if codec.lossless:
+                r.zero_()
+            r.add_(q_i.add_(q_j).float(), alpha=0.5)
+        return True
+
+    def _decode(self, codec: Codec, fragment: Fragment, message: Message) -> tuple[Tensor, Tensor]:
+        dtype, device = self._replica.dtype, self._replica.device
+        payload, split = memoryview(message[1]), codec.size(len(fragment), dtype)
+        q = codec.decode(payload[:split], self._exchange_seed(message[0].number), dtype, device)
+        return q, from_bytes(payload[split:], dtype, device)
+
+    def _plan(self, own: Half, other: Half) -> None:
+        """Settle on the next fragment: the smaller and coarser of the two wishes."""
+        replica = self._replica
+        codec = max(own.next_codec, other.next_codec, key=PRECISION.index)
+        size = min(own.next_size, other.next_size, LARGEST_FRAGMENT)
+        self._uses_reference = self._uses_reference or not CODECS[codec].lossless
+        if self._unseeded > 0 and PRECISION.index(codec) > PRECISION.index(SEEDING_CODEC):
+            size = (
+                size
+                * CODECS[codec].size(BLOCK, replica.dtype)
+                // CODECS[SEEDING_CODEC].size(BLOCK, replica.dtype)
+            )
+            codec = SEEDING_CODEC
+        # Buffers ride along in proportion, and the whole must fit one payload.
+        room = limits.PAYLOAD_BYTES // 16 * replica.size // (replica.size + replica.statistics_size)
+        size = max(min(size, room) // BLOCK, 1) * BLOCK
+        left = replica.size - self._cursor
+        self._fragment = Fragment(self._cursor, self._cursor + (left if left < 1.5 * size else size), codec)
+        self._gossip.last_share = len(self._fragment) / replica.size
+
+    def _damping(self, fragment: Fragment, others: list[Fragment]) -> float:
+        """By how much to shrink a correction that will share its fragment with others, or land late."""
+        overlapping = sum(other.start < fragment.stop and fragment.start < other.stop for other in others)
+        period = (self._gossip.progress.own_steps - self._read_at_step) * self._replica.size / len(fragment)
+        lateness = self._flight_steps / period if self._flight_steps > 2 and period > 0 else 0.0
+        return 1.0 + overlapping + min(lateness, 1.0)
+
+    def _statistics_range(self, fragment: Fragment) -> tuple[int, int]:
+        size, extra = self._replica.size, self._replica.statistics_size
+        return size + fragment.start * extra // size, size + fragment.stop * extra // size
+
+    def _reference_for(self, fragment: Fragment) -> Tensor | None:
+        if self._released or not self._uses_reference:
+            return None
+        if self._reference is None:
+            self._reference = torch.zeros(
+                self._replica.size, dtype=torch.float32, device=self._replica.device
+            )
+        return self._reference[fragment.start : fragment.stop]
+
+    def _exchange_seed(self, number: int) -> bytes:
+        return self._seed + number.to_bytes(8, "big")
+
+
+def _well_formed(half: Half) -> bool:
+    numbers = (half.count.step, half.count.total, half.speed, half.rest, half.damping)
+    return half.next_codec in CODECS and all(0 <= number < 1e18 for number in numbers)

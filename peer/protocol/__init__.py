@@ -1,0 +1,1 @@
+"""Membership, neighbours, exchanges and rounds, with no I/O, clock or tensors of their own."""

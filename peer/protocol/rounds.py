@@ -1,0 +1,338 @@
+"""Collective rounds with no leader.
+
+Each peer tells its neighbours where it stands: its round, the greatest attempt that it knows for that
+round, and how its last round ended. In a quiet swarm all propose the same attempt and data flows at once.
+A lost link starts a greater attempt among the survivors. If any of them already has the result, it never
+enters that attempt and hands the result over instead, so a round cannot end in two ways.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from peer.errors import PeerError, ProtocolError
+from peer.protocol.membership import reachable
+from peer.protocol.mesh import Mesh
+from peer.protocol.overlay import Overlay
+from peer.protocol.ports import Link, Payload, Service
+from peer.protocol.reduction import Combine, Contribution, Part, Reduction, attempt_key
+from peer.wire.peer_pb2 import Attempt, Frame, Outcome, Piece, Standing
+
+KEEP_RESULT = 10.0  # after all neighbours have it, in case a survivor links to us late
+
+
+@dataclass(frozen=True)
+class Mean:
+    participants: list[str]
+    weight: float
+    payloads: list[Payload]
+
+
+@dataclass(eq=False)
+class Call:
+    source: Contribution
+    done: Callable[[Mean | PeerError], None]
+    mark: int = 0  # the step that timed this call, if any
+    last: bool = False  # pairs only with other last calls, and lets all others go first
+
+
+@dataclass
+class _Result:
+    reduction: Reduction
+    needed_at: float
+    handed_to: set[Link] = field(default_factory=set)
+
+
+class Rounds(Service):
+    def __init__(self, mesh: Mesh, overlay: Overlay, combine: Combine) -> None:
+        # Says whether this peer will never make the call behind an attempt. It then only relays.
+        self.sits_out: Callable[[Attempt], bool] = lambda attempt: False
+        self.missed_mark = 0  # the highest mark of a call that went on without this peer
+        self._mesh = mesh
+        self._overlay = overlay
+        self._combine = combine
+        self._round = 0
+        self._attempt: Attempt | None = None
+        self._rank = (-1, 0, 0)
+        self._reduction: Reduction | None = None  # of the attempt, if we are in it
+        self._entered: dict[int, tuple[Reduction, Call | None]] = {}
+        self._call: Call | None = None
+        self._owed_failure = ""
+        self._outcome: Outcome | None = None
+        self._result: _Result | None = None
+        self._standings: dict[int, tuple[Standing, tuple[int, int, int]]] = {}
+        self._early: dict[int, list[Part]] = {}  # pieces that outran their attempt
+        mesh.add(self)
+
+    def handlers(self) -> dict[str, Callable[[Link, Any, Payload], None]]:
+        return {"standing": self._on_standing, "piece": self._on_piece}
+
+    @property
+    def owes_result(self) -> bool:
+        """Whether a neighbour may still need the last result from us."""
+        outcome = self._outcome
+        return outcome is not None and any(
+            standing.round == outcome.round
+            and (self._result is None or self._took_part(remote, self._result))
+            for remote, (standing, _) in self._standings.items()
+        )
+
+    def call(self, call: Call) -> None:
+        if self._call is not None:
+            call.done(PeerError("another collective call is still open on this peer"))
+        elif self._owed_failure:
+            failure, self._owed_failure = self._owed_failure, ""
+            call.done(PeerError(failure))
+        else:
+            self._call = call
+            self.reconsider()
+
+    def withdraw(self, call: Call) -> None:
+        """Take back an unfinished call. The others wait for this peer's next one."""
+        if self._call is call:
+            self._call = None
+            if self._attempt is not None and any(entrant is call for _, entrant in self._entered.values()):
+                self._adopt(Attempt(number=self._attempt.number + 1))
+                self.reconsider()
+
+    def reconsider(self) -> None:
+        while not self._mesh.closed and (self._follow_neighbours() or self._propose() or self._enter()):
+            pass
+        self._hand_over_result()
+
+    def link_up(self, link: Link) -> None:
+        link.send(self._standing())
+
+    def link_down(self, link: Link) -> None:
+        self._standings.pop(link.remote, None)
+        self._early.pop(link.remote, None)
+        if self._reduction and link.remote in self._reduction.partners:
+            self._reduction.abandon()
+            self._mesh.host.later(0.0, self.reconsider)  # once the lost link is out of the member table
+
+    def view_changed(self) -> None:
+        if self._attempt is not None and self._reduction is None:
+            self._mesh.host.later(0.0, self.reconsider)
+
+    def beat(self) -> None:
+        if self._result is not None:
+            if self.owes_result:
+                self._result.needed_at = self._mesh.host.now()
+            elif self._mesh.host.now() - self._result.needed_at > KEEP_RESULT:
+                self._outcome = self._result = None
+                self._announce()
+
+    def needs(self, remote: int) -> bool:
+        return self.owes_result or (self._reduction is not None and remote in self._reduction.partners)
+
+    def _standing(self) -> Frame:
+        return Frame(standing=Standing(round=self._round, attempt=self._attempt, outcome=self._outcome))
+
+    def _announce(self) -> None:
+        frame = self._standing()
+        for link in self._mesh.links.values():
+            link.send(frame)
+
+    def _on_standing(self, link: Link, standing: Standing, _: Payload) -> None:
+        attempt = standing.attempt
+        size = len(attempt.members)
+        if len(attempt.names) != size or len(attempt.edges) % 2 or any(end >= size for end in attempt.edges):
+            raise ProtocolError("it proposed a malformed round")
+        rank = _rank(standing.round, attempt) if standing.HasField("attempt") else (-1, 0, 0)
+        self._standings[link.remote] = (standing, rank)
+        self.reconsider()
+
+    def _on_piece(self, link: Link, piece: Piece, payload: Payload) -> None:
+        if self._reduction and piece.attempt == self._reduction.key:
+            if piece.final:
+                self._result = None  # every member has moved on from it
+            self._reduction.receive(link, piece, payload)
+        elif piece.attempt in self._entered:
+            self._entered[piece.attempt][0].receive(link, piece, payload)
+        elif not piece.final:
+            early = self._early.setdefault(link.remote, [])
+            if early and early[0][0].attempt != piece.attempt:
+                early.clear()
+            early.append((piece, payload))
+
+    def _follow_neighbours(self) -> bool:
+        """Take one step towards where the neighbours stand; false when there is none to take."""
+        ahead = {remote: s for remote, (s, _) in self._standings.items() if s.round > self._round}
+        if self._entered and self._reduction:
+            # Once our data is out, only fellow members can tell us that the round is over.
+            ahead = {remote: s for remote, s in ahead.items() if remote in self._reduction.attempt.members}
+        endings = [
+            s.outcome for s in ahead.values() if s.HasField("outcome") and s.outcome.round == self._round
+        ]
+        awaited = False
+        for outcome in endings:
+            if outcome.failure and self._reduction:
+                self._fail(outcome.failure)
+                return True
+            if outcome.attempt in self._entered:
+                reduction, entrant = self._entered[outcome.attempt]
+                if reduction.complete:
+                    self._finish(reduction)
+                    return True
+                awaited = awaited or entrant is None or entrant is self._call
+        if ahead and not awaited:
+            self._advance(max(standing.round for standing in ahead.values()))
+            return True
+        current = [(rank, s.attempt) for s, rank in self._standings.values() if s.round == self._round]
+        if current and (best := max(current, key=lambda pair: pair[0]))[0] > self._rank:
+            self._adopt(best[1])
+            return True
+        return False
+
+    def _propose(self) -> bool:
+        attempt, call, membership = self._attempt, self._call, self._mesh.membership
+        if attempt is None or not attempt.members or (self._reduction and call and attempt.last > call.last):
+            if call is None:
+                return False
+            source = call.source
+            proposal = Attempt(
+                number=attempt.number + 1 if attempt else 0,
+                mark=call.mark,
+                last=call.last,
+                pieces=source.pieces,
+                signature=source.signature,
+                description=source.description,
+            )
+            self._adopt(self._with_members(proposal, among=None))
+        elif self._reduction is None:
+            if not membership.members.keys().isdisjoint(attempt.members):
+                return False
+            self._advance(self._round + 1)  # it was open without us, and all of its members are gone
+        elif self._reduction.abandoned or not self._reduction.partners <= self._mesh.links.keys():
+            proposal = Attempt()
+            proposal.CopyFrom(attempt)
+            proposal.number += 1
+            self._adopt(self._with_members(proposal, among=set(attempt.members)))
+        else:
+            return False
+        return True
+
+    def _with_members(self, attempt: Attempt, among: Collection[int] | None) -> Attempt:
+        membership = self._mesh.membership
+        membership.flush()
+        allowed = membership.members.keys() if among is None else membership.members.keys() & set(among)
+
+        def within(links: Callable[[int], Iterable[int]]) -> Callable[[int], list[int]]:
+            return lambda peer: [
+                other
+                for other in links(peer)
+                if other in allowed and (peer != self._mesh.id or other in self._mesh.links)
+            ]
+
+        graph, sparse = within(membership.linked_to), within(self._overlay.chosen_links)
+        members = sorted(reachable(self._mesh.id, graph))
+        if len(reachable(self._mesh.id, sparse)) == len(members):
+            graph = sparse  # spare links stay idle, so that they can be closed
+        place = {peer: index for index, peer in enumerate(members)}
+        pairs = sorted((place[one], place[other]) for one in members for other in graph(one) if one < other)
+        attempt.members[:] = members
+        attempt.names[:] = [membership.members[peer].name for peer in members]
+        attempt.edges[:] = [end for pair in pairs for end in pair]
+        return attempt
+
+    def _adopt(self, attempt: Attempt) -> None:
+        if self._reduction:
+            self._reduction.abandon()
+        self._attempt, self._rank, self._reduction = attempt, _rank(self._round, attempt), None
+        self._mesh.membership.flush()  # whoever gets the attempt must already know its members
+        self._announce()
+        if self._mesh.id not in attempt.members:
+            self.missed_mark = max(self.missed_mark, attempt.mark)
+            return
+        key = self._rank[2]
+        self._reduction = Reduction(
+            self._mesh, attempt, key, self._combine, lambda why: self._ended(key, why)
+        )
+        for remote, early in list(self._early.items()):
+            if early and early[0][0].attempt == key:
+                for part in self._early.pop(remote):
+                    self._reduction.receive(self._mesh.links[remote], *part)
+
+    def _enter(self) -> bool:
+        reduction, call = self._reduction, self._call
+        if reduction is None or reduction.entered:
+            return False
+        attempt = reduction.attempt
+        if call is None and not self.sits_out(attempt):
+            return False
+        if call is None or call.last != attempt.last:
+            call, self.missed_mark = None, max(self.missed_mark, attempt.mark)
+        elif call.source.signature != attempt.signature:
+            self._fail(
+                f"peers called average with different tensors: '{self._mesh.membership.me.name}' has "
+                f"{call.source.description}, another has {attempt.description}"
+            )
+            return True
+        self._entered[reduction.key] = (reduction, call)
+        reduction.enter(call.source if call else None)
+        return True
+
+    def _ended(self, key: int, failure: str) -> None:
+        if self._reduction and key == self._reduction.key:
+            if failure:
+                self._fail(failure)
+            elif not self._reduction.abandoned:
+                self._finish(self._reduction)
+        self.reconsider()
+
+    def _finish(self, reduction: Reduction) -> None:
+        _, entrant = self._entered.pop(reduction.key)
+        if reduction is self._reduction:
+            self._reduction = None  # not abandoned: its last pieces still have to leave
+        self._outcome = Outcome(round=self._round, attempt=reduction.key)
+        self._result = _Result(reduction, self._mesh.host.now())
+        self._advance(self._round + 1)
+        if entrant is not None and entrant is self._call:
+            self._call = None
+            first = reduction.means[0][0]
+            names = [name for at, name in enumerate(reduction.attempt.names) if at not in first.absent]
+            payloads = [reduction.means[index][1] for index in range(reduction.attempt.pieces)]
+            entrant.done(Mean(sorted(names), first.weight, payloads))
+
+    def _fail(self, failure: str) -> None:
+        call, attempt = self._call, self._attempt or Attempt()
+        self._outcome, self._result = Outcome(round=self._round, failure=failure), None
+        self._advance(self._round + 1)
+        if call is not None and call.last == attempt.last:
+            self._call = None
+            call.done(PeerError(failure))
+        elif call is None and not self.sits_out(attempt):
+            self._owed_failure = failure  # our call for this round is yet to come
+
+    def _advance(self, round_: int) -> None:
+        if self._reduction:
+            self._reduction.abandon()
+        self._round, self._attempt, self._rank, self._reduction = round_, None, (-1, 0, 0), None
+        self._entered = {}
+        self._announce()
+
+    @staticmethod
+    def _took_part(remote: int, result: _Result) -> bool:
+        return remote in result.reduction.attempt.members
+
+    def _hand_over_result(self) -> None:
+        """Send the result to each neighbour that gave up the attempt which produced it."""
+        outcome, result = self._outcome, self._result
+        if outcome is None or result is None:
+            return
+        for remote, (standing, rank) in self._standings.items():
+            link = self._mesh.links[remote]
+            stranded = standing.round == outcome.round and self._took_part(remote, result)
+            if (
+                stranded
+                and rank > _rank(outcome.round, result.reduction.attempt)
+                and link not in result.handed_to
+            ):
+                result.handed_to.add(link)
+                link.stream(
+                    (Frame(piece=piece), payload) for piece, payload in result.reduction.means.values()
+                )
+
+
+def _rank(round_: int, attempt: Attempt) -> tuple[int, int, int]:
+    return attempt.number, len(attempt.members), attempt_key(round_, attempt)

@@ -1,0 +1,169 @@
+"""The training loop of `peer run`."""
+
+import contextlib
+import csv
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+
+from peer.errors import PeerError, UsageError
+from peer.settings import Settings
+from peer.tasks.task import Shard, Task
+from peer.text import byte_size, describe_metrics, log
+from peer.training.folder import FolderInUseError, StateFolder, user_state_path
+from peer.training.joining import join_with
+from peer.training.swarm import Swarm
+
+EVALUATE_EVERY = 0.25  # seconds, unless that would take more than a twentieth of the time
+REPORT_EVERY = 5.0
+
+
+def choose_device(name: str) -> str:
+    if name == "auto":
+        return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        torch.zeros(1, device=name).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise UsageError(f"--device: cannot use {name!r}: {str(error).splitlines()[0][:200]}") from None
+    return name
+
+
+def evaluate(task: Task) -> dict[str, float]:
+    task.model.eval()
+    try:
+        with torch.no_grad():
+            return {name: float(value) for name, value in task.evaluate().items()}
+    finally:
+        task.model.train()
+
+
+class Stepper:
+    """One step of a task, at the learning rate that its schedule gives."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._rates = [group["lr"] for group in task.optimizer.param_groups] if task.schedule else []
+
+    def __call__(self, batch: object, done: float) -> torch.Tensor:
+        task = self._task
+        if task.schedule:
+            for group, rate in zip(task.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate * task.schedule(min(done, 1.0))
+        loss = task.loss(batch)
+        task.optimizer.zero_grad()
+        loss.backward()
+        task.optimizer.step()
+        return loss
+
+
+def train_alone(task: Task, steps: int) -> dict[str, float]:
+    """The same loop with no swarm, as a baseline."""
+    step = Stepper(task)
+    batches = itertools.chain.from_iterable(itertools.repeat(task.batches, steps))
+    for index, batch in enumerate(itertools.islice(batches, steps)):
+        step(batch, index / steps)
+    return evaluate(task)
+
+
+def run_task(
+    task: Task, settings: Settings, shard: Shard, step_time: float = 0.0, history: Path | None = None
+) -> dict[str, Any]:
+    """Train as one peer until the run ends, and return what `peer run --json` prints."""
+    step = Stepper(task)
+    with (
+        _history_writer(history) as record,
+        join_with(task.model, task.optimizer, settings, _open_folder(settings, shard)) as swarm,
+    ):
+        began = due = evaluate_at = time.monotonic()
+        report_at, own_steps = began + REPORT_EVERY, 0
+        for batch in swarm.batches(task.batches):
+            swarm.log(train_loss=(loss := step(batch, _share_done(swarm, settings))))
+            own_steps += 1
+            if (now := time.monotonic()) >= evaluate_at:
+                metrics = evaluate(task)
+                evaluate_at = now + max(EVALUATE_EVERY, 20 * (time.monotonic() - now))
+                swarm.log(**metrics)
+                row = {"seconds": round(now - began, 3), "step": swarm.step, "own_steps": own_steps}
+                record({**row, "peers": len(swarm.members), "train_loss": float(loss.detach()), **metrics})
+                if now >= report_at:
+                    report_at = now + REPORT_EVERY
+                    _report(swarm, metrics)
+            if step_time:
+                # From the previous deadline, so that oversleeping does not add up.
+                due = max(due + step_time, time.monotonic() - step_time)
+                time.sleep(max(due - time.monotonic(), 0.0))
+        seconds, before = time.monotonic() - began, evaluate(task)
+    metrics, status = evaluate(task), swarm.status()
+    if not all(weight.isfinite().all() for weight in task.model.parameters()):
+        raise PeerError(
+            "the weights are no longer finite, and no peer had sound ones: lower the learning rate"
+        )
+    return {
+        "name": swarm.name,
+        "step": swarm.step,
+        "total_steps": swarm.total_steps,
+        "own_steps": own_steps,
+        "seconds": round(seconds, 3),
+        "metrics": _finite(metrics),
+        "metrics_before_average": _finite(before),
+        "digest": swarm.digest(),
+        "participants": swarm.participants,
+        **{key: status[key] for key in ("graph_changes", "exchanges", "bytes_sent", "bytes_received")},
+    }
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def _share_done(swarm: Swarm, settings: Settings) -> float:
+    if settings.total_steps:
+        return swarm.total_steps / settings.total_steps
+    return swarm.step / settings.steps if settings.steps else 0.0
+
+
+def _report(swarm: Swarm, metrics: Mapping[str, float]) -> None:
+    sent = byte_size(swarm.status()["bytes_sent"])
+    log.info("step %d: %s; %d live, %s sent", swarm.step, describe_metrics(metrics), len(swarm.members), sent)
+
+
+def _open_folder(settings: Settings, shard: Shard) -> StateFolder:
+    """By default, the first free folder for this run and shard, so that a restart finds its own."""
+    if settings.state_dir:
+        return StateFolder(settings.state_dir)
+    run = user_state_path() / "runs" / _file_name(settings.run or "")
+    stem = _file_name(settings.name) if settings.name else f"shard-{shard.index}-of-{shard.count}"
+    for copy in itertools.count(1):
+        with contextlib.suppress(FolderInUseError):
+            return StateFolder(run / (stem if copy == 1 else f"{stem}.{copy}"))
+    raise AssertionError
+
+
+def _file_name(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")[:200]
+
+
+@contextlib.contextmanager
+def _history_writer(path: Path | None) -> Iterator[Callable[[dict[str, float]], None]]:
+    if path is None:
+        yield lambda row: None
+        return
+    try:
+        file = path.open("a", newline="", encoding="utf-8", buffering=1)  # a resumed run continues its file
+    except OSError as error:
+        raise UsageError(f"--history: cannot write {path}: {error.strerror}") from None
+    writer = csv.writer(file)
+
+    def record(row: dict[str, float]) -> None:
+        if file.tell() == 0:
+            writer.writerow(row)
+        writer.writerow(row.values())
+
+    with file:
+        yield record

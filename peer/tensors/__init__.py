@@ -1,0 +1,1 @@
+"""Weights as numbers: manifests, fragments, codecs and sums. Nothing here knows of the network."""

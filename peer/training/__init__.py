@@ -1,0 +1,1 @@
+"""`join`: the hooks on an optimizer, state transfer and checkpoints."""

@@ -1,0 +1,179 @@
+"""`join`: from a model and an optimizer to a peer that holds the run's state."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from peer.address import Listen
+from peer.algorithms.pacing import Policy
+from peer.engine import DISCOVERY_WINDOW, Engine, new_name
+from peer.errors import UsageError
+from peer.protocol.stack import Stack
+from peer.settings import Settings, load_settings
+from peer.tensors.manifest import Manifest
+from peer.text import listing, log, show_log
+from peer.training import guards
+from peer.training.checkpoints import Checkpoints, Stateful
+from peer.training.collective import Collective
+from peer.training.driver import Driver
+from peer.training.folder import StateFolder
+from peer.training.schedule import Schedule
+from peer.training.swarm import Swarm
+from peer.training.trainee import Trainee
+from peer.wire.peer_pb2 import TRAINING, Record
+
+COMPARED_SETTINGS = ("steps", "total_steps", "codec", "local_steps", "max_local_steps")
+ALONE = {"peers": (), "peers_file": None, "mdns": False, "listen": Listen("127.0.0.1", 0), "min_peers": 1}
+
+
+def join(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    run: str | None = None,
+    scheduler: LRScheduler | None = None,
+    scheduler_every: int = 1,
+    extra_state: Mapping[str, Stateful] | None = None,
+    **settings: Any,
+) -> Swarm:
+    """Start, resume or join a run. From then on, gossip rides on `optimizer.step()`."""
+    loaded = load_settings({"run": run, **settings})
+    folder = StateFolder(loaded.state_dir) if loaded.state_dir else None
+    return join_with(model, optimizer, loaded, folder, scheduler, scheduler_every, extra_state or {})
+
+
+def join_with(
+    model: nn.Module,
+    optimizer: Optimizer,
+    settings: Settings,
+    folder: StateFolder | None,
+    scheduler: LRScheduler | None = None,
+    scheduler_every: int = 1,
+    extra_state: Mapping[str, Stateful] = {},
+) -> Swarm:
+    """`join`, for callers that have already read the settings. The swarm takes over `folder`."""
+    show_log()
+    with contextlib.ExitStack() as cleanup:
+        if folder:
+            cleanup.callback(folder.close)
+        trainee = _make_trainee(model, optimizer, settings)
+        if isinstance(scheduler_every, bool) or not isinstance(scheduler_every, int) or scheduler_every < 1:
+            raise UsageError(f"scheduler_every: should be a positive whole number, not {scheduler_every!r}")
+        schedule = None
+        if scheduler is not None:
+            schedule = Schedule(scheduler, optimizer, scheduler_every, lambda: trainee.progress.own_steps)
+        cleanup.enter_context(guards.sole_owner(model))
+        cleanup.enter_context(guards.exit_on_sigterm())
+        description = trainee.manifest.describe()
+        checkpoints = Checkpoints(trainee, settings, folder, description, extra_state)
+        checkpoints.resume()
+        if _is_finished(checkpoints, trainee, settings):
+            settings = settings.model_copy(update=ALONE)
+        else:
+            checkpoints.ending = None
+
+        name = settings.name or (folder.name(new_name()) if folder else new_name())
+        engine = Engine(settings, name, settings.algorithm, description)
+        driver = Driver(engine, trainee, checkpoints, schedule)
+        collective = Collective(driver)
+
+        def extend(stack: Stack) -> None:
+            trainee.attach(stack)
+            stack.rounds.sits_out = collective.sits_out
+
+        engine.start(Record(origin=trainee.origin), extend)
+        cleanup.callback(engine.close, linger=False)
+        if checkpoints.ending is None:
+            arrival = _Arrival(driver)
+            driver.wait(arrival.is_complete, arrival.describe)
+        driver.publish(role=TRAINING)
+        driver.training = True
+        driver.follow_run()
+        _say_how_it_began(driver)
+
+        if schedule:
+            schedule.take_over()
+            cleanup.callback(schedule.give_back)
+        cleanup.enter_context(optimizer.register_step_pre_hook(lambda *_: trainee.before_step()))
+        cleanup.enter_context(optimizer.register_step_post_hook(lambda *_: driver.after_step()))
+        return Swarm(driver, collective, cleanup.pop_all())
+
+
+class _Arrival:
+    """Whether a new peer may take its first step."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._engine = driver.engine
+        self._trainee = driver.trainee
+        self._resumed = driver.checkpoints.resumed
+
+    def is_complete(self) -> bool:
+        engine, settings = self._engine, self._engine.settings
+        engine.raise_if_refused()
+        if self._lacking():
+            return False
+        if len(engine.members) > 1:
+            return self._trainee.holds_run_state(engine.stack.overlay.complete)
+        if engine.mesh.links or engine.name_is_taken:
+            return False
+        if engine.unreached() and not self._has_state():
+            return False
+        may_be_found = settings.mdns or settings.peers or settings.peers_file or self._resumed
+        return not may_be_found or engine.age >= DISCOVERY_WINDOW
+
+    def describe(self) -> str:
+        engine = self._engine
+        if self._trainee.partners.adopting:
+            return "the run's state to download"
+        if lacking := self._lacking():
+            return f"{lacking} more of {engine.settings.min_peers} peers ({engine.describe_search()})"
+        if len(engine.members) > 1:
+            return f"{listing(engine.members)} to agree on one model"
+        return f"a listed peer ({engine.describe_search()})"
+
+    def _has_state(self) -> bool:
+        return self._trainee.progress.total > 0
+
+    def _lacking(self) -> int:
+        if self._has_state() or self._trainee.census.under_way:
+            return 0
+        return max(self._engine.settings.min_peers - len(self._engine.members), 0)
+
+
+def _make_trainee(model: nn.Module, optimizer: Optimizer, settings: Settings) -> Trainee:
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+        raise UsageError("join takes a torch.nn.Module and then its torch.optim optimizer")
+    optimized = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if not {id(weight) for weight in optimized} & {id(weight) for weight in model.parameters()}:
+        raise UsageError("the optimizer has none of this model's parameters")
+    policy = Policy(settings.codec, settings.local_steps or 1, settings.max_bandwidth)
+    compared = {name: str(getattr(settings, name)) for name in COMPARED_SETTINGS}
+    return Trainee(Manifest(model, optimized), optimizer, policy, time.monotonic, time.thread_time, compared)
+
+
+def _is_finished(checkpoints: Checkpoints, trainee: Trainee, settings: Settings) -> bool:
+    if checkpoints.ending is None:
+        return False
+    lengths = ((trainee.progress.step, settings.steps), (trainee.progress.total, settings.total_steps))
+    return checkpoints.ending.stopped or any(length and count >= length for count, length in lengths)
+
+
+def _say_how_it_began(driver: Driver) -> None:
+    engine = driver.engine
+    run, name, others = engine.identity.run, engine.identity.name, engine.members
+    others.remove(name)
+    company = f"with {listing(others)}" if others else f"alone ({engine.describe_search()})"
+    if driver.checkpoints.ending:
+        log.info("run '%s' has already finished, at step %d; `fresh` starts it again", run, driver.step)
+    elif driver.donor and driver.marks.skipped_to:
+        log.info("%s joined run '%s' at step %d from %s, %s", name, run, driver.step, driver.donor, company)
+    elif driver.checkpoints.resumed:
+        log.info("%s resumed run '%s' at step %d, %s", name, run, driver.step, company)
+    else:
+        log.info("%s started run '%s' on %s, %s", name, run, engine.address, company)
+    driver.log_differences()

@@ -1,0 +1,242 @@
+"""A model and its optimizer, as the protocol sees them: to be summarised, mixed, copied or replaced."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch.optim import Optimizer
+
+from peer import limits
+from peer.algorithms.gossip import Gossip
+from peer.algorithms.pacing import Policy
+from peer.algorithms.progress import Progress
+from peer.errors import PeerError, ProtocolError
+from peer.protocol.census import Census
+from peer.protocol.lineage import Reason, absurd
+from peer.protocol.partners import Adoption, Partners
+from peer.protocol.stack import Stack
+from peer.tensors.manifest import Manifest
+from peer.tensors.raw import digest, peak, real
+from peer.tensors.replica import Replica
+from peer.text import log
+from peer.training import moments
+from peer.training.state import MALFORMED, State
+from peer.wire.peer_pb2 import Count, Summary
+
+STATE_PER_WEIGHT = 256  # model-sized tensors in the hungriest optimizer: L-BFGS keeps 200
+MOST_PARTNERS_REMEMBERED = 256
+
+
+class Trainee:
+    def __init__(
+        self,
+        manifest: Manifest,
+        optimizer: Optimizer,
+        policy: Policy,
+        clock: Callable[[], float],
+        work_clock: Callable[[], float],
+        settings: Mapping[str, str],
+    ) -> None:
+        self.manifest = manifest
+        self.replica = Replica(manifest)
+        self.progress = Progress(clock)
+        self.gossip = Gossip(self.replica, self.progress, policy, work_clock)
+        self.gossip.on_mixed = self._note_shared
+        # Peers that begin from the same weights share an origin, and need no transfer.
+        self.origin = digest(manifest.shared().values())
+        self.newcomer = True
+        self.intact = True  # false while the state is half replaced
+        self.offer: tuple[Adoption, Callable[[], None]] | None = None
+        self.trained_seconds = 0.0  # since this peer last took another's weights
+        self.shared_seconds = 0.0  # how much of that had been trained at the last exchange
+        self.differences: list[str] = []  # from the settings of states that were loaded; to be logged
+        self._optimizer = optimizer
+        self._scale = moments.UpdateScale(optimizer)
+        self._settings = {
+            **settings,
+            "optimizer": moments.kind(optimizer),
+            **moments.hyperparameters(optimizer),
+        }
+        self._differences_told: set[str] = set()
+        self._clock = clock
+        self._stepped_at: float | None = None
+        self._shared_with: dict[str, float] = {}
+        self._in_step = False
+        self._after_step: list[Callable[[], None]] = []
+        self._snapshot: Callable[[], Any] = lambda: None
+
+    def attach(self, stack: Stack) -> None:
+        self._host = stack.mesh.host
+        self._membership = stack.membership
+        self.census = Census(stack.mesh)
+        self.partners = Partners(stack.mesh, stack.overlay, self, self.gossip, stack.heartbeats.round_trip)
+
+    # On the training thread.
+
+    def before_step(self) -> None:
+        with self.replica.lock:
+            self._in_step = True
+        self._scale.apply(self.progress.update_scale(self.census.share))
+
+    def end_step(self) -> bool:
+        """Close a step, even one that raised. False if none was open."""
+        self._scale.undo()
+        with self.replica.lock:
+            was_open, self._in_step = self._in_step, False
+            jobs, self._after_step = self._after_step, []
+        for job in jobs:
+            job()
+        return was_open
+
+    def count_step(self) -> None:
+        now = self._clock()
+        self.trained_seconds += now - (self._stepped_at or now)
+        self._stepped_at, self.newcomer = now, False
+        self.progress.advance(self.census.kin)
+        if self.gossip.starved and self.gossip.has_turn():
+            self.gossip.starved = False
+            self._host.soon(self.partners.pump)
+
+    def take_offer(self, before: Callable[[Adoption, float], bool]) -> Adoption | None:
+        """Adopt the downloaded state, if any. `before` gets the seconds of work at stake, and may veto."""
+        if self.offer is None:
+            return None
+        (adoption, then), self.offer = self.offer, None
+        try:
+            state = State.unpack(adoption.state)
+            self._check(state, beside=adoption.summary.peak)
+            if not before(adoption, self._seconds_at_stake(adoption)):
+                return None
+            self.restore(state, source=adoption.donor)
+            self.progress.restart_at(adoption.end.count)
+            self.newcomer = self.newcomer and adoption.end.newcomer
+            self.trained_seconds = self.shared_seconds = 0.0
+            self._stepped_at, self._shared_with = None, {}
+            self._host.soon(lambda: self._membership.publish(origin=self.origin, reached=None))
+            return adoption
+        except PeerError as error:
+            log.warning("did not take the state of %s: %s", adoption.donor, error)
+            return None
+        finally:
+            self._host.soon(then)
+
+    def capture(self, extra: Mapping[str, object] = {}) -> memoryview:
+        """A copy of the whole state. No step may be open."""
+        with self.replica.lock:
+            shared = self.manifest.shared()
+            state = State({f"model/{name}": real(tensor) for name, tensor in shared.items()})
+            state.facts.update(origin=self.origin.hex(), step=self.progress.step, total=self.progress.total)
+            state.facts["settings"] = self._settings
+            state.put("optimizer", moments.export(self._optimizer, self.manifest.weights))
+            for key, value in extra.items():
+                state.put(key, value)
+            packed = state.pack()
+            copies = State.unpack(packed).tensors
+            for name in shared:
+                self.replica.add_waiting(name, copies[f"model/{name}"])
+        return packed
+
+    def restore(self, state: State, source: str) -> None:
+        self._check(state, beside=math.inf)
+        theirs = state.facts["settings"]
+        for name, value in self._settings.items():
+            difference = f"{name} is {value} here and {theirs.get(name)} in {source}"
+            if theirs.get(name, value) != value and difference not in self._differences_told:
+                self._differences_told.add(difference)
+                self.differences.append(difference)
+        fitting = theirs.get("optimizer") == self._settings["optimizer"]
+        with self.replica.lock:
+            self.intact, self._snapshot = False, lambda: None
+            self.replica.forget_waiting()
+            for name, tensor in self.manifest.shared().items():
+                real(tensor).copy_(state.tensors[f"model/{name}"])
+            moments.restore(self._optimizer, self.manifest.weights, state.get("optimizer") if fitting else {})
+            self.origin = bytes.fromhex(state.facts["origin"])
+            self.progress.restart_at(Count(step=state.facts["step"], total=state.facts["total"]))
+            self.intact = True
+
+    def is_sound(self) -> bool:
+        """Whether the weights are finite, and of a size with the neighbours'."""
+        return not absurd(
+            self.replica.peak(), max((e.their_peak for e in self.gossip.edges), default=math.inf)
+        )
+
+    # On the protocol's thread, or as its work.
+
+    def holds_run_state(self, all_linked: bool) -> bool:
+        """Whether a peer that has met others has the weights that the run will go on from."""
+        census = self.census
+        if not self.partners.settled:
+            return False
+        if census.under_way:
+            return census.kin_under_way or self.progress.total > 0
+        return census.one_origin and all_linked and self.partners.all_open
+
+    def position(self) -> Summary:
+        progress = self.progress
+        return Summary(
+            origin=self.origin, count=progress.count(), speed=progress.speed, newcomer=self.newcomer
+        )
+
+    def summarise(self) -> Summary:
+        summary = self.position()
+        summary.peak = self.gossip.sound_peak = self.replica.peak()
+        summary.sketch.extend(self.replica.sketch())
+        return summary
+
+    def snapshot(self, then: Callable[[memoryview | None], None]) -> None:
+        def take() -> None:
+            # Joiners that overlap share one copy, so a donor never holds two.
+            array = self._snapshot()
+            if array is None and self.offer is None and self.is_sound():
+                array = self.capture().obj
+                self._snapshot = weakref.ref(array)
+            self._host.soon(lambda: then(None if array is None else memoryview(array)))
+
+        def take_between_steps() -> None:
+            with self.replica.lock:
+                if self._in_step:
+                    self._after_step.append(take)
+                else:
+                    take()
+
+        self._host.work(take_between_steps, lambda _: None)
+
+    def reserve(self, size: int) -> memoryview:
+        model_bytes = sum(tensor.numel() for tensor in self.manifest.shared().values()) * 8
+        if not 0 < size <= STATE_PER_WEIGHT * model_bytes + limits.PAYLOAD_BYTES:
+            raise ProtocolError(f"it announced a state of {size} bytes, which is too large for this model")
+        return np.empty(size, np.uint8).data
+
+    def adopt(self, adoption: Adoption, then: Callable[[], None]) -> None:
+        self.offer = (adoption, then)
+        self.gossip.answered.set()
+
+    def _check(self, state: State, beside: float) -> None:
+        try:
+            for name, tensor in self.manifest.shared().items():
+                theirs, own = state.tensors[f"model/{name}"], real(tensor)
+                if (theirs.shape, theirs.dtype) != (own.shape, own.dtype):
+                    raise ValueError(f"{name} does not fit")
+                if name in self.manifest.weights and absurd(peak(theirs), beside):
+                    raise PeerError(f"its {name} has blown up")
+            bytes.fromhex(state.facts["origin"])
+            Count(step=state.facts["step"], total=state.facts["total"])
+            if not isinstance(state.facts["settings"], dict) or "optimizer" not in state.facts:
+                raise ValueError("its settings or moments are missing")
+        except MALFORMED as error:
+            raise PeerError(f"the state is malformed: {error!r}") from None
+
+    def _note_shared(self, name: str) -> None:
+        self.shared_seconds = self._shared_with[name] = self.trained_seconds
+        if len(self._shared_with) > MOST_PARTNERS_REMEMBERED:
+            self._shared_with = dict(list(self._shared_with.items())[1:])
+
+    def _seconds_at_stake(self, adoption: Adoption) -> float:
+        if adoption.reason is Reason.BROKEN:
+            return 0.0
+        if adoption.reason is Reason.BEHIND:
+            return self.trained_seconds - self._shared_with.get(adoption.donor, self.shared_seconds)
+        return self.trained_seconds
