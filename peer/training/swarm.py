@@ -207,4 +207,9 @@ class Swarm(Member):
     def _pulse(self) -> Pulse:
         if self._logged and self._joined:
             self._engine.host.work(self._read_metrics, lambda _: None)  # reading a GPU tensor blocks
-        return Pulse(step=self.step, own_steps=self._trainee.progress.own_steps, exchanges=self._trainee.gossip.exchanges, metrics=self._metrics)
+        return Pulse(
+            step=self.step,
+            own_steps=self._trainee.progress.own_steps,
+            exchanges=self._trainee.gossip.exchanges,
+            metrics=self._metrics,
+        )
