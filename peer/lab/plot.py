@@ -17,22 +17,24 @@ def plot_trial(trial: Trial, path: Path) -> None:
     metric = "loss" if any("loss" in sample.status["metrics"] for sample in trial.samples) else "train_loss"
     losses = []
     for daemon in trial.daemons:
-        points, life = [], 1
+        points: list[tuple[float, float]] = []
         for sample in (sample for sample in trial.samples if sample.peer == daemon.index):
-            if sample.life != life:
-                points.append((math.nan, math.nan))  # a gap while it was dead
-            loss, life = sample.status["metrics"].get(metric), sample.life
+            if points and sample.seconds - points[-1][0] > 3 * trial.sample_interval:
+                points.append((math.nan, math.nan))  # a gap while it was dead or frozen
+            loss = sample.status["metrics"].get(metric)
             points.append((sample.seconds, math.nan if loss is None else loss))
         axes.plot([x for x, _ in points], [y for _, y in points], linewidth=1.3, label=f"peer {daemon.index}")
         losses += [y for _, y in points if not math.isnan(y)]
     if losses and min(losses) > 0:
         axes.set_yscale("log")
-    faults = [event for event in trial.timeline if event.is_fault]
-    for event in faults:
+    labels: dict[float, str] = {}
+    for event in (event for event in trial.timeline if event.is_fault):
         axes.axvline(event.seconds, color="0.6", linewidth=0.7, linestyle=":")
-        if len(faults) <= MOST_LABELS:
-            place = {"transform": axes.get_xaxis_transform(), "rotation": 90, "ha": "right", "va": "top"}
-            axes.text(event.seconds, 0.99, event.text, fontsize=8, color="0.25", parse_math=False, **place)  # type: ignore[arg-type]
+        near = [at for at in labels if event.seconds - at < trial.seconds / 80]
+        labels.update({near[0]: f"{labels[near[0]]}; {event.text}"} if near else {event.seconds: event.text})
+    for at, text in labels.items() if len(labels) <= MOST_LABELS else ():
+        top = axes.get_xaxis_transform()
+        axes.text(at, 0.99, text, transform=top, rotation=90, ha="right", va="top", fontsize=8, color="0.25")
     axes.set(xlabel="seconds", ylabel="held-out loss" if metric == "loss" else "training loss")
     if len(trial.daemons) <= 10:
         figure.legend(loc="outside right upper", frameon=False)

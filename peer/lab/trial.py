@@ -48,6 +48,7 @@ class Trial:
         self.pending = list(scenario.faults)
         self.timeline: list[Event] = []
         self.samples: list[Sample] = []
+        self.sample_interval = max(0.2, scenario.peers**2 / 500)  # each status lists all members
         self.step = 0
         self.stalled = False
         self._seed = seed
@@ -98,9 +99,8 @@ class Trial:
             (self.folder / "peers.txt").write_text("".join(f"{daemon.address}\n" for daemon in self.daemons))
             self._inject_due()
             stopping, credentials = threading.Event(), derive_credentials(self._secret)
-            interval = max(0.2, len(self.daemons) ** 2 / 500)
             for daemon in self.daemons:
-                watcher = threading.Thread(target=daemon.watch, args=(credentials, interval, stopping))
+                watcher = threading.Thread(target=daemon.watch, args=(credentials, self.sample_interval, stopping))
                 watcher.start()
                 cleanup.callback(watcher.join)
             cleanup.callback(stopping.set)

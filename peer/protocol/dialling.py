@@ -88,7 +88,7 @@ class Dialler(Service):
         self._alarm.set()
 
     def beat(self) -> None:
-        if self._overlay.missing or self._lost:
+        if self._overlay.missing or self._overlay.errands or self._lost:
             self._alarm.set()
 
     def _dial_due(self) -> None:
@@ -96,7 +96,7 @@ class Dialler(Service):
             return
         now, members = self._mesh.host.now(), self._mesh.membership.members
         earliest: dict[str, float] = {}
-        for peer, since in self._overlay.missing.items():
+        for peer, since in (self._overlay.errands | self._overlay.missing).items():
             if peer in members and peer not in self._mesh.links:
                 wait = COURTESY if peer < self._mesh.id and members[self._mesh.id].addresses else 0.0
                 earliest.update(dict.fromkeys(members[peer].addresses, since + wait))

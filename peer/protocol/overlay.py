@@ -25,6 +25,7 @@ class Overlay(Service):
     def __init__(self, mesh: Mesh) -> None:
         self.neighbours: set[int] = set()  # linked, and wanted by either end
         self.missing: dict[int, float] = {}  # wanted but not linked, and since when
+        self.errands: dict[int, float] = {}  # members to link to once more, to finish an exchange
         self._mesh = mesh
         self._rings: list[list[int]] = []
         self._rings_built_at = -1

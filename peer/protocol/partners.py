@@ -174,6 +174,7 @@ class Partners(Service):
     def _forget_dormant(self, now: float) -> None:
         members = self._mesh.membership.members
         dormant = [edge for edge in self._edges.values() if edge.remote not in self._mesh.links]
+        self._overlay.errands = {edge.remote: edge.wanted_at for edge in dormant}
         names = {record.name: peer for peer, record in members.items()} if dormant else {}
         for age, edge in enumerate(sorted(dormant, key=lambda edge: -edge.wanted_at)):
             restarted = edge.remote not in members and edge.name in names

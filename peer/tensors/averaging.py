@@ -43,7 +43,7 @@ def combine(kind: int, payloads: Sequence[bytes | memoryview], divisor: float) -
 class Bundle:
     """One call's tensors. They are only read, until `fill` writes the mean into them."""
 
-    def __init__(self, tensors: Tensors, weight: float = 1.0) -> None:
+    def __init__(self, tensors: Tensors, weight: float = 1.0, piece_bytes: int = limits.CHUNK_BYTES) -> None:
         if not isinstance(weight, int | float | np.number) or not 0 <= weight < math.inf:
             raise UsageError(f"weight must be a finite number, zero or more, not {weight!r}")
         self.weight = float(weight)
@@ -59,7 +59,7 @@ class Bundle:
         staged = [_stage(tensor) for tensor in self._tensors]
         self._arrays = [array for array, _ in staged]
         self._in_place = [in_place for _, in_place in staged]
-        self._runs = [_Run([array for array in self._arrays if array.dtype == kind], kind) for kind in KINDS]
+        self._runs = [_Run([array for array in self._arrays if array.dtype == kind], piece_bytes // kind.itemsize) for kind in KINDS]
         self._pieces = [(kind, start) for kind, run in enumerate(self._runs) for start in run.piece_starts]
         self._pieces = self._pieces or [(0, 0)]  # even nothing needs a round, to count the participants
         self.pieces = len(self._pieces)
@@ -92,10 +92,10 @@ class Bundle:
 class _Run:
     """Arrays of one element kind, end to end."""
 
-    def __init__(self, arrays: list[NDArray[Any]], dtype: np.dtype[Any]) -> None:
+    def __init__(self, arrays: list[NDArray[Any]], piece_length: int) -> None:
         self._arrays = [array for array in arrays if len(array)]
         self._starts = [0, *accumulate(len(array) for array in self._arrays)]
-        self._piece_length = limits.CHUNK_BYTES // dtype.itemsize
+        self._piece_length = piece_length
         self.piece_starts = range(0, self._starts[-1], self._piece_length)
 
     def piece(self, start: int) -> Iterator[NDArray[Any]]:

@@ -1,0 +1,1 @@
+"""The daemon's own protocol and algorithms on virtual time and in-memory links, from a seed."""
