@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from peer.cli import chaos, demo, run, secret, status
+from peer.cli import chaos, demo, plan, run, secret, status
 from peer.errors import PeerError, UsageError
 from peer.text import printable
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(status.status)
+app.command()(plan.plan)
 app.command()(secret.secret)
 app.command()(chaos.chaos)
 

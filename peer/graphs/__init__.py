@@ -1,6 +1,6 @@
 """Graphs, mixing weights and finite-time consensus, in NumPy alone. See docs/graphs.md."""
 
-from peer.graphs.building import build_mixing, from_networkx
+from peer.graphs.building import SEQUENCE_TOPOLOGIES, build_mixing, from_networkx
 from peer.graphs.connectivity import cut_peers, joining_edges, recommended_tau, unreachable_pair
 from peer.graphs.consensus import rounds_to_consensus
 from peer.graphs.costs import Cost, Network, all_reduce_cost, gossip_cost
@@ -26,6 +26,7 @@ from peer.graphs.weights import MIXING_WEIGHTS, fastest_weights, metropolis_weig
 
 __all__ = [
     "MIXING_WEIGHTS",
+    "SEQUENCE_TOPOLOGIES",
     "TOPOLOGIES",
     "Cost",
     "Mixing",

@@ -148,7 +148,7 @@ def _check_sequence(mixing: Mixing, directed: bool, for_training: bool) -> None:
 
 
 def _check_epsilon(mixing: Mixing, claimed: float, dtype: DTypeLike) -> None:
-    kind = np.dtype(dtype)
+    kind: np.dtype[Any] = np.dtype(dtype)
     if kind.kind != "f":
         raise UsageError(f"dtype must be a floating-point type, not {kind}")
     found = mixing.epsilon_in(kind)

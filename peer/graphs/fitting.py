@@ -37,7 +37,8 @@ def fitting_mixing(
     else:
         edges = None
     wanted = {"weights": weights, "sequence": sequence, "tau": tau, "epsilon": epsilon}
-    if not is_power_of_two(n) and (topology == "hypercube" or (topology, sequence) == _EXACT_ONE_PEER):
+    needs_power_of_two = topology == "hypercube" or (topology, sequence) == ("one-peer-exponential", "exact")
+    if needs_power_of_two and not is_power_of_two(n):
         topology = "exponential" if sequence is None else "finite-time"
         wanted |= {"sequence": None, "tau": None}
         notes.append(f"in place of {asked}")
@@ -50,9 +51,6 @@ def fitting_mixing(
     else:
         mixing, notes = build_mixing("exponential", n), [f"in place of {asked}"]
     return Mixing(mixing.matrices, f"{mixing.name} ({'; '.join(notes)})") if notes else mixing
-
-
-_EXACT_ONE_PEER = ("one-peer-exponential", "exact")
 
 
 def _retreats(wanted: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:

@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 from peer.errors import UsageError
 from peer.graphs.connectivity import recommended_tau
 from peer.graphs.descent import Edges, dot
-from peer.graphs.mixing import Graph, Matrix, Mixing, check_room
+from peer.graphs.mixing import MOST_BYTES, Graph, Matrix, Mixing
 from peer.graphs.topologies import hashed
 
 MOST_PEERS = 256
-WORK = 25_000_000  # array elements, about a second
+LONGEST = 256
+WORK = 28_000_000  # array elements, about a second
 ROUND_OVERHEAD = 2000  # a round's NumPy calls, in array elements
 FEWEST_EVALUATIONS = 20
+TRIAL_EVALUATIONS = 50
 
 
 def learned_sequence(graph: Graph, tau: int | None = None, *, seed: int = 0, effort: int = 1) -> Mixing:
@@ -22,25 +24,31 @@ def learned_sequence(graph: Graph, tau: int | None = None, *, seed: int = 0, eff
     n, tau = len(graph), recommended_tau(graph) if tau is None else tau
     if n > MOST_PEERS:
         raise UsageError(f"sequences are learned for up to {MOST_PEERS} peers; use topology=finite-time")
-    if tau < 1:
-        raise UsageError(f"tau must be 1 or more, not {tau}")
-    check_room(n, tau * (1 + int(graph.sum()) // (2 * n)))
+    longest = min(LONGEST, MOST_BYTES // (8 * n * (n + int(graph.sum()))))
+    if not 1 <= tau <= longest:
+        raise UsageError(f"tau must be from 1 to {longest} on this graph, not {tau}")
+    if not graph.any():
+        return Mixing((np.eye(n),) * tau, "learned sequence")
     return _learn(np.asarray(graph, dtype=bool).tobytes(), n, tau, seed, effort)
 
 
 @lru_cache(maxsize=8)  # a run that loses a peer and gets it back asks for the same graphs again
 def _learn(packed: bytes, n: int, tau: int, seed: int, effort: int) -> Mixing:
     edges = Edges(np.frombuffer(packed, dtype=bool).reshape(n, n))
-    weights = np.array([[hashed(seed, j, edge) for edge in range(len(edges))] for j in range(tau)])
-    if len(edges):
-        cost = tau * (len(edges) * n + ROUND_OVERHEAD) + 3 * ROUND_OVERHEAD
-        evaluations = max(effort * WORK // cost, FEWEST_EVALUATIONS)
-        cells = [(end[:, None] * n + np.arange(n)).ravel() for end in (edges.low, edges.high)]
-        error = partial(_squared_error, edges, cells)
-        weights = edges.feasible(weights)
-        # A mild penalty finds the valley sooner, and a stiff one leaves little to scale away.
-        weights = edges.minimise(error, weights, evaluations * 2 // 3, penalty=0.3)
-        weights = edges.feasible(edges.minimise(error, weights, evaluations // 3, penalty=10))
+    cells = [(end[:, None] * n + np.arange(n)).ravel() for end in (edges.low, edges.high)]
+    error = partial(_squared_error, edges, cells)
+    cost = tau * (len(edges) * n + ROUND_OVERHEAD) + 3 * ROUND_OVERHEAD
+    evaluations = max(effort * WORK // cost, FEWEST_EVALUATIONS)
+    # There are local minima, so half of the budget goes on trying several starts.
+    starts, found = max(evaluations // (2 * TRIAL_EVALUATIONS), 1), []
+    for start in range(starts):
+        weights = np.array([[hashed(seed, start, j, edge) for edge in range(len(edges))] for j in range(tau)])
+        found.append(edges.minimise(error, edges.feasible(weights), evaluations // (2 * starts), penalty=0.3))
+    weights = min(found, key=lambda weights: error(edges.feasible(weights))[0])
+    # A mild penalty finds the valley sooner, and a stiff one leaves little to scale away.
+    for penalty in (0.3, 10):
+        weights = edges.minimise(error, weights, evaluations // 4, penalty)
+    weights = edges.feasible(weights)
     return Mixing(tuple(map(edges.matrix, weights)), "learned sequence")
 
 

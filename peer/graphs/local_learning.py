@@ -10,8 +10,9 @@ from peer.graphs.descent import MARGIN
 from peer.graphs.mixing import Matrix
 from peer.graphs.topologies import hashed
 
-RATE = 0.1  # divided by tau, as the gradient is about that many exchanges old
+RATE = 0.3  # divided by tau, as the gradient is about that many exchanges old
 FORGETTING = 0.02
+PENALTY = 0.5  # on giving away more than all; only scaling the weights down would stall the search
 
 
 def learn_with_neighbours(
@@ -28,28 +29,30 @@ def learn_with_neighbours(
         raise UsageError(f"tau and steps must be 1 or more, not {tau} and {steps}")
     if len({place, *neighbours} & set(range(n))) != len(neighbours) + 1:
         raise UsageError(f"a peer and its neighbours need different places from 0 to {n - 1}")
-    weights = np.array([[hashed(j, *sorted((place, k))) for k in neighbours] for j in range(tau)])
-    power, seen = np.zeros_like(weights), 0.0
+    wanted = np.array([[hashed(j, *sorted((place, k))) for k in neighbours] for j in range(tau)])
+    power, seen = np.zeros_like(wanted), 0.0
     forward, backward = np.zeros((2, tau, n))  # row j: before round j, and before undoing it
     forward[:, place] = 1
     for step in range(-2 * tau, steps):
-        mine = np.column_stack([forward, backward, [math.fsum(row) for row in weights]])
+        mine = np.column_stack([forward, backward, [math.fsum(row) for row in wanted]])
         theirs = _stacked((yield mine.ravel().copy()), neighbours, mine.shape)
-        weights = weights / np.maximum(np.maximum(mine[:, None, -1], theirs[..., -1]) * MARGIN, 1)
-        if step == steps - 1:
-            break
+        my_load, their_load = (np.maximum(end[..., -1] * MARGIN, 1) for end in (mine[:, None], theirs))
+        weights: Matrix = wanted / np.maximum(my_load, their_load)
         gaps = theirs[..., :-1] - mine[:, None, :-1]
         mixed = mine[:, :-1] + (weights[..., None] * gaps).sum(axis=1)
         forward[1:], backward[:-1] = mixed[:-1, :n], mixed[1:, n:]
         backward[-1] = mixed[-1, :n] - 1 / n
-        if step >= -1:  # the pipeline is full
+        if step < 0:  # the pipeline is still filling
+            wanted = weights
+        else:
             products = (gaps[..., :n] * gaps[..., n:]).tolist()
             downhill = np.array([[math.fsum(edge) for edge in row] for row in products])
+            downhill -= PENALTY * (my_load + their_load - 2)
             # RMSProp, since momentum would add to the pipeline's delay.
             power += FORGETTING * (downhill * downhill - power)
             seen += FORGETTING * (1 - seen)
             rate = RATE / tau * min(1, 2 * (1 - step / steps))
-            weights = np.maximum(weights + rate * downhill / (np.sqrt(power / seen) + 1e-12), 0)
+            wanted = np.maximum(wanted + rate * downhill / (np.sqrt(power / seen) + 1e-12), 0)
     return weights
 
 

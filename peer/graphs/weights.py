@@ -17,8 +17,9 @@ def uniform_weights(graph: Graph) -> Matrix:
 
     The columns sum to 1, which is all that push-sum needs. The rows do too if the graph is regular.
     """
-    shares = graph + np.eye(len(graph))
-    return np.divide(shares, shares.sum(axis=0))
+    shares = np.eye(len(graph)) + graph
+    shares /= shares.sum(axis=0)
+    return shares
 
 
 def metropolis_weights(graph: Graph) -> Matrix:
@@ -51,7 +52,7 @@ def fastest_weights(graph: Graph) -> Matrix:
 
 
 def laplacian(graph: Graph) -> Matrix:
-    return np.subtract(np.diag(graph.sum(axis=1)), graph, dtype=np.float64)
+    return np.asarray(np.diag(graph.sum(axis=1)) - graph, dtype=np.float64)
 
 
 def _soft_radius(edges: Edges, squarings: int, weights: Matrix) -> tuple[float, Matrix]:
