@@ -106,6 +106,7 @@ def _peers(nodes: int | None, path: Path | None) -> tuple[list[str], list[tuple[
 def _graph_report(mixing: "Mixing", names: list[str], is_sequence: bool) -> dict[str, Any]:
     from peer import graphs
 
+    two_way = (mixing.links == mixing.links.T).all()  # learning needs that
     report = {
         "name": mixing.name,
         "nodes": mixing.size,
@@ -113,7 +114,7 @@ def _graph_report(mixing: "Mixing", names: list[str], is_sequence: bool) -> dict
         "spectral_gap": mixing.spectral_gap,
         "rounds": graphs.rounds_to_consensus(mixing),
         "cut_peers": [names[k] for k in graphs.cut_peers(mixing.links)],
-        "recommended_tau": graphs.recommended_tau(mixing.links),
+        "recommended_tau": graphs.recommended_tau(mixing.links) if two_way else None,
     }
     if is_sequence:
         report |= {"tau": mixing.tau, "epsilon": mixing.epsilon, "violations": mixing.violations}
@@ -149,7 +150,7 @@ def _show(report: dict[str, Any], setting: str) -> None:
     if "tau" in report:
         rows["sequence"] = f"tau {report['tau']}, epsilon {report['epsilon']:.2g}"
         rows["paper's assumptions"] = "; ".join(report["violations"]) or "met"
-    else:
+    elif report["recommended_tau"]:
         rows["recommended tau"] = f"{report['recommended_tau']}, for --sequence learned"
     lines = [f"{report['nodes']} peer{'s' * (report['nodes'] > 1)}: {report['name']}"]
     lines += [f"  {label:<22}{value}" for label, value in rows.items()]
