@@ -83,7 +83,7 @@ def test_eigenvalue_factors_fail_in_float32():
     with pytest.raises(UsageError, match="in float32"):
         graphs.from_networkx(graph, sequence="exact", dtype=np.float32)
     with pytest.raises(UsageError, match="in float64"):
-        build_mixing("auto", 200, sequence="exact")
+        graphs.from_networkx(nx.barabasi_albert_graph(80, 1, seed=0), sequence="exact")
 
 
 @pytest.mark.parametrize("epsilon", [0, 0.3, 0.9])
