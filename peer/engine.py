@@ -178,9 +178,8 @@ class Engine:
             )
         for name, tried in by_name.items():
             others = [result for result in tried if result is None or result.peer != self.mesh.id]
-            # A name that leads here, and elsewhere only to closed ports, is our own: `localhost`, say.
-            ours = len(others) < len(tried) and name.startswith("localhost:")
-            if others and not ours:
+            # `localhost` stands for two addresses, and this peer may listen on only one.
+            if others and name != f"localhost:{self._port}":
                 results[name] = max(
                     others, key=lambda result: (bool(result and result.refused), result is not None)
                 )
@@ -224,7 +223,7 @@ class Engine:
         listen, advertise = self.settings.listen, self.settings.advertise
         try:
             extend(self.stack)
-            port = await self._transport.listen(listen)
+            self._port = port = await self._transport.listen(listen)
         except BaseException:
             self.mesh.close()
             raise

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from peer.cli import chaos, demo, plan, run, secret, status
+from peer.cli import chaos, demo, doctor, plan, run, secret, status
 from peer.errors import PeerError, UsageError
 from peer.text import printable
 
@@ -21,6 +21,7 @@ app.command()(run.run)
 app.command()(status.status)
 app.command()(plan.plan)
 app.command()(secret.secret)
+app.command()(doctor.doctor)
 app.command()(chaos.chaos)
 
 

@@ -38,7 +38,6 @@ def run(
     # Bad input is refused before torch takes its seconds to load.
     part = Shard.parse(shard)
     defaults = {"run": task_name(task), "min_peers": part.count}
-    keywords["peers"] = keywords["peers"] or None
     if peers_file := load_settings(keywords, defaults).peers_file:
         read_peer_file(peers_file)
     if lr is not None and not 0 <= lr < math.inf:

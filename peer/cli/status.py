@@ -36,14 +36,14 @@ def status(
 def _ask(address: str | None, settings: Settings) -> dict[str, Any]:
     candidates = [parse_address(address)] if address is not None else local_peers.addresses()
 
-    from peer.network.client import StatusClient
+    from peer.network.client import Client
     from peer.network.tls import derive_credentials
 
     credentials = derive_credentials(load_secret(settings))
     failure = PeerError("no peer is running on this machine; give the address of one")
     for candidate in candidates:
         try:
-            with StatusClient(candidate, credentials) as client:
+            with Client(candidate, credentials) as client:
                 report = client.status(TIMEOUT if address else LOCAL_TIMEOUT)
             if address or settings.run in (None, report["run"]):
                 return report

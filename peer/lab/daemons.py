@@ -16,7 +16,7 @@ from typing import Any
 
 from peer.address import Address
 from peer.errors import PeerError
-from peer.network.client import StatusClient
+from peer.network.client import Client
 from peer.network.tls import Credentials
 
 
@@ -120,7 +120,7 @@ class Daemon:
         while not stopping.wait(interval / 2):
             life = self.lives
             # A new channel after each failure: gRPC's own reconnects back off for too long.
-            with contextlib.suppress(PeerError), StatusClient(self.address, credentials) as client:
+            with contextlib.suppress(PeerError), Client(self.address, credentials) as client:
                 while self.running and not stopping.is_set():
                     status = client.status(timeout=max(1.0, 2 * interval))
                     if life == self.lives:

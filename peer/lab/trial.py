@@ -100,7 +100,9 @@ class Trial:
             self._inject_due()
             stopping, credentials = threading.Event(), derive_credentials(self._secret)
             for daemon in self.daemons:
-                watcher = threading.Thread(target=daemon.watch, args=(credentials, self.sample_interval, stopping))
+                watcher = threading.Thread(
+                    target=daemon.watch, args=(credentials, self.sample_interval, stopping)
+                )
                 watcher.start()
                 cleanup.callback(watcher.join)
             cleanup.callback(stopping.set)

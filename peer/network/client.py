@@ -1,4 +1,4 @@
-"""Asking a peer for its status. That needs only the secret."""
+"""Questions to a peer from outside the swarm. They need only the secret."""
 
 import json
 from typing import Any
@@ -8,17 +8,17 @@ from peer.errors import PeerError
 from peer.network import rpc
 from peer.network.rpc import grpc
 from peer.network.tls import Credentials
-from peer.wire.peer_pb2 import StatusReply
+from peer.wire.peer_pb2 import ProbeReply, ProbeRequest, StatusReply
 
 
-class StatusClient:
+class Client:
     def __init__(self, address: Address, credentials: Credentials) -> None:
         self._address = address
         target = rpc.target(address.host, address.port) if address.is_ip else f"dns:///{address}"
         options = [*rpc.CHANNEL_OPTIONS, ("grpc.dns_enable_srv_queries", 0)]
         self._channel = grpc.secure_channel(target, rpc.channel_credentials(credentials), options)
 
-    def __enter__(self) -> "StatusClient":
+    def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -28,10 +28,17 @@ class StatusClient:
         self._channel.close()
 
     def status(self, timeout: float) -> dict[str, Any]:
-        ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(f"/{rpc.SERVICE}/Status")
+        status: dict[str, Any] = json.loads(StatusReply.FromString(self._ask("Status", b"", timeout)).json)
+        return status
+
+    def probe(self, request: ProbeRequest, timeout: float) -> ProbeReply:
+        return ProbeReply.FromString(self._ask("Probe", request.SerializeToString(), timeout))
+
+    def _ask(self, method: str, request: bytes, timeout: float) -> bytes:
+        ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            f"/{rpc.SERVICE}/{method}"
+        )
         try:
-            reply = ask(b"", timeout=timeout)
+            return ask(request, timeout=timeout)
         except grpc.RpcError as error:
             raise PeerError(f"{self._address}: {rpc.explain(error.code(), error.details())}") from None
-        status: dict[str, Any] = json.loads(StatusReply.FromString(reply).json)
-        return status

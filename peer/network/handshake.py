@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from peer import limits
-from peer.errors import UsageError
+from peer.errors import ProtocolError, UsageError
 from peer.text import first_difference
 from peer.wire.peer_pb2 import Hello
 
 PROTOCOL = 1
+_TOO_LARGE = f"the model's list of tensors is over the limit of {limits.MANIFEST_BYTES} bytes"
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,11 @@ class Identity:
 
     def __post_init__(self) -> None:
         if sum(len(line.encode()) + 1 for line in self.manifest) > limits.MANIFEST_BYTES:
-            raise UsageError(
-                f"the model's list of tensors is over the limit of {limits.MANIFEST_BYTES} bytes"
-            )
+            raise UsageError(_TOO_LARGE)
+
+    @staticmethod
+    def of(hello: Hello) -> "Identity":
+        return Identity(hello.id, hello.name, hello.run, hello.algorithm, _unpack(hello.manifest))
 
     @cached_property
     def _packed_manifest(self) -> bytes:
@@ -57,12 +60,19 @@ class Identity:
             return differ("different algorithms", self.algorithm or "none", hello.algorithm or "none")
         if hello.manifest == self._packed_manifest:
             return ""
-        inflater = zlib.decompressobj()
         try:
-            lines = inflater.decompress(hello.manifest, limits.MANIFEST_BYTES).decode().split("\n")
-        except (zlib.error, UnicodeDecodeError):
-            return "the model's list of tensors is malformed"
-        if not inflater.eof:
-            return f"the model's list of tensors is over the limit of {limits.MANIFEST_BYTES} bytes"
-        difference = first_difference(self.manifest or [""], lines)
+            difference = first_difference(self.manifest, _unpack(hello.manifest))
+        except ProtocolError as error:
+            return str(error)
         return differ("different models", *difference) if difference else ""
+
+
+def _unpack(manifest: bytes) -> list[str]:
+    inflater = zlib.decompressobj()
+    try:
+        text = inflater.decompress(manifest, limits.MANIFEST_BYTES).decode()
+    except (zlib.error, UnicodeDecodeError):
+        raise ProtocolError("the model's list of tensors is malformed") from None
+    if not inflater.eof:
+        raise ProtocolError(_TOO_LARGE)
+    return text.split("\n") if text else []

@@ -5,6 +5,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any
 
 from peer import forks, limits
@@ -15,6 +16,7 @@ from peer.network.discovery import resolve
 from peer.network.handshake import Identity
 from peer.network.interfaces import local_hosts
 from peer.network.link import BROKEN, CLOSING_GRACE, GrpcLink, Lane, Traffic
+from peer.network.probe import serve_probe
 from peer.network.rpc import grpc
 from peer.network.tls import Credentials
 from peer.protocol.dialling import DialResult
@@ -57,6 +59,7 @@ class Transport:
             "Control": grpc.stream_stream_rpc_method_handler(self._serve_control),
             "Bulk": grpc.stream_stream_rpc_method_handler(self._serve_bulk),
             "Status": grpc.unary_unary_rpc_method_handler(self._serve_status),
+            "Probe": grpc.unary_unary_rpc_method_handler(partial(serve_probe, self._identity)),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)])
         port = self._bind(listen)

@@ -6,7 +6,7 @@ A lost link starts a greater attempt among the survivors. If any of them already
 enters that attempt and hands the result over instead, so a round cannot end in two ways.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ from peer.protocol.ports import Link, Payload, Service
 from peer.protocol.reduction import Combine, Contribution, Part, Reduction, attempt_key
 from peer.wire.peer_pb2 import Attempt, Frame, Outcome, Piece, Standing
 
+AWAIT_RELINK = 3.0  # for a fellow that is live, but reachable only through peers outside the round
 KEEP_RESULT = 10.0  # after all neighbours have it, in case a survivor links to us late
 
 
@@ -53,6 +54,7 @@ class Rounds(Service):
         self._combine = combine
         self._round = 0
         self._attempt: Attempt | None = None
+        self._adopted_at = 0.0
         self._rank = (-1, 0, 0)
         self._reduction: Reduction | None = None  # of the attempt, if we are in it
         self._entered: dict[int, tuple[Reduction, Call | None]] = {}
@@ -111,10 +113,13 @@ class Rounds(Service):
             self._mesh.host.later(0.0, self.reconsider)  # once the lost link is out of the member table
 
     def view_changed(self) -> None:
-        if self._attempt is not None and self._reduction is None:
+        if self._attempt is not None and (
+            self._reduction is None or self._entered.keys() - {self._reduction.key}
+        ):
             self._mesh.host.later(0.0, self.reconsider)
 
     def beat(self) -> None:
+        self.view_changed()
         if self._result is not None:
             if self.owes_result:
                 self._result.needed_at = self._mesh.host.now()
@@ -155,81 +160,118 @@ class Rounds(Service):
                 early.clear()
             early.append((piece, payload))
 
+    def _ahead(self) -> dict[int, Standing]:
+        return {
+            remote: standing
+            for remote, (standing, _) in self._standings.items()
+            if standing.round > self._round
+        }
+
+    def _endings(self) -> list[Outcome]:
+        """How neighbours ended this round, where that concerns us."""
+        fellows = self._reduction.attempt.members if self._reduction else ()
+        return [
+            standing.outcome
+            for remote, standing in self._ahead().items()
+            if standing.outcome.round == self._round
+            and (
+                standing.outcome.attempt in self._entered or (standing.outcome.failure and remote in fellows)
+            )
+        ]
+
     def _follow_neighbours(self) -> bool:
         """Take one step towards where the neighbours stand; false when there is none to take."""
-        ahead = {remote: s for remote, (s, _) in self._standings.items() if s.round > self._round}
-        if self._entered and self._reduction:
-            # Once our data is out, only fellow members can tell us that the round is over.
-            ahead = {remote: s for remote, s in ahead.items() if remote in self._reduction.attempt.members}
-        endings = [
-            s.outcome for s in ahead.values() if s.HasField("outcome") and s.outcome.round == self._round
-        ]
-        awaited = False
+        endings = self._endings()
         for outcome in endings:
-            if outcome.failure and self._reduction:
+            if outcome.failure:
                 self._fail(outcome.failure)
                 return True
-            if outcome.attempt in self._entered:
-                reduction, entrant = self._entered[outcome.attempt]
-                if reduction.complete:
-                    self._finish(reduction)
-                    return True
-                awaited = awaited or entrant is None or entrant is self._call
-        if ahead and not awaited:
-            self._advance(max(standing.round for standing in ahead.values()))
+            if (reduction := self._entered[outcome.attempt][0]).complete:
+                self._finish(reduction)
+                return True
+        level = {remote: pair for remote, pair in self._standings.items() if pair[0].round == self._round}
+        if level and (best := max(level.values(), key=lambda pair: pair[1]))[1] > self._rank:
+            self._adopt(best[0].attempt)
             return True
-        current = [(rank, s.attempt) for s, rank in self._standings.values() if s.round == self._round]
-        if current and (best := max(current, key=lambda pair: pair[0]))[0] > self._rank:
-            self._adopt(best[1])
+        # A round that has our data, or that fellow members are still in, is seen through.
+        wanted = self._reduction and not level.keys().isdisjoint(self._reduction.attempt.members)
+        if (ahead := self._ahead()) and not (endings or wanted or (self._entered and self._call)):
+            self._advance(max(standing.round for standing in ahead.values()))
             return True
         return False
 
     def _propose(self) -> bool:
-        attempt, call, membership = self._attempt, self._call, self._mesh.membership
+        attempt, call = self._attempt, self._call
         if attempt is None or not attempt.members or (self._reduction and call and attempt.last > call.last):
             if call is None:
                 return False
-            source = call.source
             proposal = Attempt(
-                number=attempt.number + 1 if attempt else 0,
                 mark=call.mark,
                 last=call.last,
-                pieces=source.pieces,
-                signature=source.signature,
-                description=source.description,
+                pieces=call.source.pieces,
+                signature=call.source.signature,
+                description=call.source.description,
             )
-            self._adopt(self._with_members(proposal, among=None))
-        elif self._reduction is None:
-            if not membership.members.keys().isdisjoint(attempt.members):
-                return False
-            self._advance(self._round + 1)  # it was open without us, and all of its members are gone
-        elif self._reduction.abandoned or not self._reduction.partners <= self._mesh.links.keys():
+        elif self._is_unsound(attempt):
             proposal = Attempt()
             proposal.CopyFrom(attempt)
-            proposal.number += 1
-            self._adopt(self._with_members(proposal, among=set(attempt.members)))
+        elif self._reduction is None and self._mesh.membership.members.keys().isdisjoint(attempt.members):
+            self._advance(self._round + 1)  # it was open without us, and all of its members are gone
+            return True
         else:
             return False
+        proposal.number = attempt.number + 1 if attempt else 0
+        proposal.past[:] = sorted({*(attempt.past if attempt else ()), *self._past()})
+        self._adopt(self._with_members(proposal))
         return True
 
-    def _with_members(self, attempt: Attempt, among: Collection[int] | None) -> Attempt:
+    def _past(self) -> set[int]:
+        """Neighbours that have moved on with no result for us."""
+        endings = self._endings()
+        return {remote for remote, standing in self._ahead().items() if standing.outcome not in endings}
+
+    def _is_unsound(self, attempt: Attempt) -> bool:
+        """Whether an attempt cannot end, or leaves out a peer that may hold the result of an earlier one."""
+        if (reduction := self._reduction) and (
+            reduction.abandoned
+            or not reduction.partners <= self._mesh.links.keys()
+            or not self._past().isdisjoint(attempt.members)
+        ):
+            return True
+        left_out = self._left_out(attempt)
+        return bool(left_out) and not left_out.isdisjoint(
+            self._reach(self._mesh.membership.linked_to, attempt)
+        )
+
+    def _left_out(self, attempt: Attempt) -> set[int]:
+        """Live peers that are not in this attempt, but in an earlier one that has our data."""
+        earlier = [other.attempt for other, _ in self._entered.values() if other.attempt is not attempt]
+        fellows = {peer for other in earlier for peer in other.members} - {*attempt.members, *attempt.past}
+        return fellows & self._mesh.membership.members.keys() if fellows else fellows
+
+    def _reach(self, links: Callable[[int], Iterable[int]], attempt: Attempt) -> dict[int, list[int]]:
+        """The graph of the peers that an attempt can have."""
+        me, past, graph = self._mesh.id, set(attempt.past), {}
+
+        def neighbours(peer: int) -> list[int]:
+            graph[peer] = [other for other in links(peer) if other not in past]
+            return graph[peer]
+
+        self._mesh.membership.flush()
+        reachable(me, neighbours)
+        return graph
+
+    def _with_members(self, attempt: Attempt) -> Attempt:
         membership = self._mesh.membership
-        membership.flush()
-        allowed = membership.members.keys() if among is None else membership.members.keys() & set(among)
-
-        def within(links: Callable[[int], Iterable[int]]) -> Callable[[int], list[int]]:
-            return lambda peer: [
-                other
-                for other in links(peer)
-                if other in allowed and (peer != self._mesh.id or other in self._mesh.links)
-            ]
-
-        graph, sparse = within(membership.linked_to), within(self._overlay.chosen_links)
-        members = sorted(reachable(self._mesh.id, graph))
-        if len(reachable(self._mesh.id, sparse)) == len(members):
+        graph, sparse = (
+            self._reach(membership.linked_to, attempt),
+            self._reach(self._overlay.chosen_links, attempt),
+        )
+        if len(sparse) == len(graph):
             graph = sparse  # spare links stay idle, so that they can be closed
+        members = sorted(graph)
         place = {peer: index for index, peer in enumerate(members)}
-        pairs = sorted((place[one], place[other]) for one in members for other in graph(one) if one < other)
+        pairs = sorted((place[one], place[other]) for one in members for other in graph[one] if one < other)
         attempt.members[:] = members
         attempt.names[:] = [membership.members[peer].name for peer in members]
         attempt.edges[:] = [end for pair in pairs for end in pair]
@@ -239,6 +281,7 @@ class Rounds(Service):
         if self._reduction:
             self._reduction.abandon()
         self._attempt, self._rank, self._reduction = attempt, _rank(self._round, attempt), None
+        self._adopted_at = self._mesh.host.now()
         self._mesh.membership.flush()  # whoever gets the attempt must already know its members
         self._announce()
         if self._mesh.id not in attempt.members:
@@ -255,9 +298,11 @@ class Rounds(Service):
 
     def _enter(self) -> bool:
         reduction, call = self._reduction, self._call
-        if reduction is None or reduction.entered:
+        if reduction is None or reduction.entered or self._endings():
             return False
         attempt = reduction.attempt
+        if self._left_out(attempt) and self._mesh.host.now() - self._adopted_at < AWAIT_RELINK:
+            return False
         if call is None and not self.sits_out(attempt):
             return False
         if call is None or call.last != attempt.last:

@@ -64,7 +64,13 @@ class Transfers(Service):
         )
 
     def _on_request(self, link: Link, request: StateRequest, _: Payload) -> None:
-        number = self._uploads[link.remote] = request.transfer
+        number = request.transfer
+        if request.received:
+            # The run has moved on during a long download; the joiner counts on from where it is now.
+            if self._uploads.pop(link.remote, None) == number:
+                link.send(Frame(state_chunk=StateChunk(transfer=number, end=self._donor.position())))
+            return
+        self._uploads[link.remote] = number
 
         def wanted() -> bool:
             return self._uploads.get(link.remote) == number
@@ -74,10 +80,6 @@ class Transfers(Service):
                 if not wanted():
                     return
                 chunk = StateChunk(transfer=number, size=len(state))
-                if start + limits.CHUNK_BYTES >= len(state):
-                    # The run has moved on during a long download; the joiner starts from where it is now.
-                    chunk.end.CopyFrom(self._donor.position())
-                    del self._uploads[link.remote]
                 yield Frame(state_chunk=chunk), state[start : start + limits.CHUNK_BYTES]
 
         def taken(state: memoryview | None) -> None:
@@ -99,6 +101,10 @@ class Transfers(Service):
         if chunk.failed:
             self._end_download(None, Summary())
             return
+        if chunk.HasField("end"):
+            whole = download.buffer is not None and download.received == len(download.buffer)
+            self._end_download(download.buffer if whole else None, chunk.end)
+            return
         if download.buffer is None:
             download.buffer = self._donor.reserve(chunk.size)
         stop = download.received + len(payload)
@@ -107,7 +113,7 @@ class Transfers(Service):
         download.buffer[download.received : stop] = payload
         download.received = stop
         if stop == len(download.buffer):
-            self._end_download(download.buffer, chunk.end)
+            link.send(Frame(state_request=StateRequest(transfer=download.number, received=True)))
 
     def _end_download(self, state: memoryview | None, end: Summary) -> None:
         download, self._download = self._download, None

@@ -59,7 +59,10 @@ class Bundle:
         staged = [_stage(tensor) for tensor in self._tensors]
         self._arrays = [array for array, _ in staged]
         self._in_place = [in_place for _, in_place in staged]
-        self._runs = [_Run([array for array in self._arrays if array.dtype == kind], piece_bytes // kind.itemsize) for kind in KINDS]
+        self._runs = [
+            _Run([array for array in self._arrays if array.dtype == kind], piece_bytes // kind.itemsize)
+            for kind in KINDS
+        ]
         self._pieces = [(kind, start) for kind, run in enumerate(self._runs) for start in run.piece_starts]
         self._pieces = self._pieces or [(0, 0)]  # even nothing needs a round, to count the participants
         self.pieces = len(self._pieces)

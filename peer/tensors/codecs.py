@@ -4,7 +4,7 @@ Decoding is exact arithmetic on small integers, so every device gets the same bi
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import blake2b
 from typing import Protocol
 
@@ -106,6 +106,7 @@ def _hadamard(device: torch.device) -> Tensor:
     return 1 - 2 * torch.tensor(parity, dtype=torch.float32, device=device)
 
 
+@lru_cache(maxsize=16)  # an exchange uses its rotation three times
 def _rotation(seed: bytes, device: torch.device) -> Tensor:
     """Random signs, then a Hadamard transform, as one matrix of ones and minus ones."""
     bits = np.unpackbits(np.frombuffer(blake2b(seed, digest_size=BLOCK // 8).digest(), np.uint8))

@@ -1,10 +1,11 @@
 """Which of a model's tensors are mixed, which only copied, and which stay at home."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from peer.errors import UsageError
 from peer.tensors.raw import digest, dtype_name, peak
@@ -25,11 +26,14 @@ class Buffer:
 
 
 class Manifest:
-    def __init__(self, model: nn.Module, optimized: Iterable[Tensor] = ()) -> None:
-        """`optimized` may hold parameters that are not the model's, such as a loss's temperature."""
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """The optimizer may hold parameters that are not the model's, such as a loss's temperature."""
         named: dict[str, Tensor] = {_plain(name): tensor for name, tensor in model.named_parameters()}
         known = {id(tensor) for tensor in named.values()}
+        optimized = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         outside = [tensor for tensor in optimized if id(tensor) not in known]
+        if len(outside) == len(optimized):
+            raise UsageError("the optimizer has none of this model's parameters")
         named.update({f"(optimizer).{index}": tensor for index, tensor in enumerate(outside)})
         self.buffers = dict(_saved_buffers(model))
         for name, tensor in [*named.items(), *((name, slot.get()) for name, slot in self.buffers.items())]:

@@ -45,7 +45,13 @@ class Driver:
         )
 
     def publish(self, **fields: object) -> None:
-        self.engine.host.soon(lambda: self.engine.stack.membership.publish(**fields))
+        """Tell the swarm. This peer's own view has the change when the call returns."""
+
+        async def publish() -> None:
+            self.engine.stack.membership.publish(**fields)
+            self.engine.stack.membership.flush()
+
+        threads.wait(publish())
 
     def after_step(self) -> None:
         trainee = self.trainee
@@ -81,7 +87,8 @@ class Driver:
             self._schedule.move_to(self.step)
         if not self._announced_end and self.at_length:
             self._announced_end = True
-            self.publish(reached=Count(step=self.step, total=self.total_steps))
+            reached = Count(step=self.step, total=self.total_steps)
+            self.engine.host.soon(lambda: self.engine.stack.membership.publish(reached=reached))
 
     def wait(
         self, ready: Callable[[], object], reason: Callable[[], str], deadline: float = math.inf

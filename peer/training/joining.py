@@ -148,12 +148,9 @@ class _Arrival:
 def _make_trainee(model: nn.Module, optimizer: Optimizer, settings: Settings) -> Trainee:
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise UsageError("join takes a torch.nn.Module and then its torch.optim optimizer")
-    optimized = [weight for group in optimizer.param_groups for weight in group["params"]]
-    if not {id(weight) for weight in optimized} & {id(weight) for weight in model.parameters()}:
-        raise UsageError("the optimizer has none of this model's parameters")
     policy = Policy(settings.codec, settings.local_steps or 1, settings.max_bandwidth)
     compared = {name: str(getattr(settings, name)) for name in COMPARED_SETTINGS}
-    return Trainee(Manifest(model, optimized), optimizer, policy, time.monotonic, time.thread_time, compared)
+    return Trainee(Manifest(model, optimizer), optimizer, policy, time.monotonic, time.thread_time, compared)
 
 
 def _is_finished(checkpoints: Checkpoints, trainee: Trainee, settings: Settings) -> bool:

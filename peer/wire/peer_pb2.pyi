@@ -25,6 +25,30 @@ class StatusReply(_message.Message):
     json: str
     def __init__(self, json: _Optional[str] = ...) -> None: ...
 
+class ProbeRequest(_message.Message):
+    __slots__ = ("padding", "reply_padding", "describe", "dial_back")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    REPLY_PADDING_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    DIAL_BACK_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    reply_padding: int
+    describe: bool
+    dial_back: str
+    def __init__(self, padding: _Optional[bytes] = ..., reply_padding: _Optional[int] = ..., describe: bool = ..., dial_back: _Optional[str] = ...) -> None: ...
+
+class ProbeReply(_message.Message):
+    __slots__ = ("padding", "hello", "dialled_back", "dial_back_failure")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    DIALLED_BACK_FIELD_NUMBER: _ClassVar[int]
+    DIAL_BACK_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    hello: Hello
+    dialled_back: str
+    dial_back_failure: str
+    def __init__(self, padding: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., dialled_back: _Optional[str] = ..., dial_back_failure: _Optional[str] = ...) -> None: ...
+
 class Frame(_message.Message):
     __slots__ = ("more", "hello", "welcome", "goodbye", "heartbeat", "records", "standing", "piece", "greeting", "half", "edge_gone", "state_request", "state_chunk")
     MORE_FIELD_NUMBER: _ClassVar[int]
@@ -183,7 +207,7 @@ class Heartbeat(_message.Message):
     def __init__(self, sent_at: _Optional[float] = ..., echo: _Optional[float] = ..., digest: _Optional[int] = ..., pulses: _Optional[_Iterable[_Union[Pulse, _Mapping]]] = ...) -> None: ...
 
 class Attempt(_message.Message):
-    __slots__ = ("number", "members", "names", "edges", "mark", "pieces", "signature", "description", "last")
+    __slots__ = ("number", "members", "names", "edges", "mark", "pieces", "signature", "description", "last", "past")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +217,7 @@ class Attempt(_message.Message):
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
     number: int
     members: _containers.RepeatedScalarFieldContainer[int]
     names: _containers.RepeatedScalarFieldContainer[str]
@@ -202,7 +227,8 @@ class Attempt(_message.Message):
     signature: bytes
     description: str
     last: bool
-    def __init__(self, number: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[str]] = ..., edges: _Optional[_Iterable[int]] = ..., mark: _Optional[int] = ..., pieces: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[str] = ..., last: bool = ...) -> None: ...
+    past: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[str]] = ..., edges: _Optional[_Iterable[int]] = ..., mark: _Optional[int] = ..., pieces: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[str] = ..., last: bool = ..., past: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("round", "attempt", "failure")
@@ -305,10 +331,12 @@ class EdgeGone(_message.Message):
     def __init__(self, generation: _Optional[int] = ...) -> None: ...
 
 class StateRequest(_message.Message):
-    __slots__ = ("transfer",)
+    __slots__ = ("transfer", "received")
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     transfer: int
-    def __init__(self, transfer: _Optional[int] = ...) -> None: ...
+    received: bool
+    def __init__(self, transfer: _Optional[int] = ..., received: bool = ...) -> None: ...
 
 class StateChunk(_message.Message):
     __slots__ = ("transfer", "size", "end", "failed")

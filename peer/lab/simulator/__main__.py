@@ -19,7 +19,9 @@ def run_seed(seed: int, verbose: bool = False) -> Tally:
         raise Violation(f"{error!r}; replay with `python -m peer.lab.simulator {seed}`") from error
 
 
-def main(first: Annotated[int, typer.Argument(min=0)], count: Annotated[int, typer.Argument(min=1)] = 1) -> None:
+def main(
+    first: Annotated[int, typer.Argument(min=0)], count: Annotated[int, typer.Argument(min=1)] = 1
+) -> None:
     torch.set_num_threads(1)
     logging.basicConfig(stream=sys.stdout, format="        %(message)s")
     log.setLevel(logging.DEBUG if count == 1 else logging.CRITICAL)

@@ -24,7 +24,9 @@ class Tenure:
 
     def check(self, weights: Vector) -> None:
         if not self.over and not np.abs(weights - self.expected).max() <= TOLERANCE:
-            raise Violation(f"the sum is not kept: the weights of {self.name} are not the sum of their changes")
+            raise Violation(
+                f"the sum is not kept: the weights of {self.name} are not the sum of their changes"
+            )
 
 
 @dataclass
@@ -93,7 +95,9 @@ class Averages:
     def returned(self, entry: Entry, mean: Vector, weight: float, participants: list[str]) -> None:
         serials = [round(value * weight) for value in mean[: len(self._slots)] if value]
         entry.fellows = [self._entries[serial - 1] for serial in serials if 0 < serial <= len(self._entries)]
-        exact = sum(e.weight * e.values for e in entry.fellows) / sum(e.weight for e in entry.fellows or [entry])
+        exact = sum(e.weight * e.values for e in entry.fellows) / sum(
+            e.weight for e in entry.fellows or [entry]
+        )
         named = sorted(e.name for e in entry.fellows) == participants
         if not (named and entry in entry.fellows and np.allclose(mean, exact, rtol=1e-12, atol=1e-12)):
             raise Violation(f"the average that {entry.name} got is not the mean of its participants")
@@ -105,4 +109,6 @@ class Averages:
             for other in entry.fellows:
                 connected = other.name not in entry.lost and entry.name not in other.lost
                 if connected and other.result not in (None, entry.result):
-                    raise Violation(f"{entry.name} and {other.name} stayed connected and got different averages")
+                    raise Violation(
+                        f"{entry.name} and {other.name} stayed connected and got different averages"
+                    )

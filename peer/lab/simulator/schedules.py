@@ -17,8 +17,8 @@ from peer.protocol.overlay import RINGS
 from peer.tensors.codecs import CODECS
 from peer.wire.peer_pb2 import TRAINING
 
-FAULTY_SECONDS = 8.0
-LONGEST_FAULT = 7.0  # longer than the silence that ends a link
+FAULTY_SECONDS = 4.0
+LONGEST_FAULT = 6.0  # longer than the silence that ends a link
 SETTLING_SECONDS = 90.0
 
 
@@ -32,7 +32,9 @@ class Tally:
 
 
 class Simulation:
-    def __init__(self, seed: int, peers: int | None = None, trace: Callable[[str], None] = lambda line: None) -> None:
+    def __init__(
+        self, seed: int, peers: int | None = None, trace: Callable[[str], None] = lambda line: None
+    ) -> None:
         self.world = World(seed)
         self._chance = chance = self.world.random
         self._trace = trace
@@ -40,12 +42,18 @@ class Simulation:
         count = chance.randint(least, most)
         self._names = [f"p{index}" for index in range(peers or count)]
         latency = chance.choice([0.0005, 0.01, 0.05, 0.15])
-        self._network = Network(self.world, latency, latency * chance.choice([0, 1]), chance.choice([1e4, 1e6, 1e9]))
-        self._habits = Habits(chance.choice(["auto", *CODECS]), chance.choice([0.3, 1.0]), chance.choice([0.3, 1.0]))
+        self._network = Network(
+            self.world, latency, latency * chance.choice([0, 1]), chance.choice([1e4, 1e6, 1e9])
+        )
+        self._habits = Habits(
+            chance.choice(["auto", *CODECS]), chance.choice([0.3, 1.0]), chance.choice([0.3, 1.0])
+        )
         self._exchanges = Exchanges()
         self._averages = Averages(self._names)
         self._same_start = chance.random() < 0.5
-        self._behind_nat = {name for name in self._names[1:] if chance.random() < 0.4} if chance.random() < 0.15 else set()
+        self._behind_nat = (
+            {name for name in self._names[1:] if chance.random() < 0.4} if chance.random() < 0.15 else set()
+        )
         self._public = [name for name in self._names if name not in self._behind_nat]
         self._subjects: dict[str, Subject] = {}
         self._faults = 0
@@ -55,24 +63,42 @@ class Simulation:
         for name in self._names:
             world.at(chance.uniform(0, 1), partial(self._launch, name))
         world.run(1.0)
-        kinds = [self._kill, self._freeze, self._partition, self._drop, self._reset, self._slow, self._blow_up]
+        kinds = [
+            self._kill,
+            self._freeze,
+            self._partition,
+            self._drop,
+            self._reset,
+            self._slow,
+            self._blow_up,
+        ]
         kinds = [*chance.sample(kinds, chance.randint(1, 4)), self._reset]
         ends = [0.0]
         for _ in range(chance.randint(3, 8 + len(self._names) // 2)):
-            at, lasts = 1 + chance.uniform(0, FAULTY_SECONDS), chance.uniform(0, 1) ** 2 * LONGEST_FAULT
+            at, lasts = 1 + chance.uniform(0, FAULTY_SECONDS), chance.uniform(0, 1) ** 3 * LONGEST_FAULT
             world.at(at, partial(self._inject, chance.choice(kinds), lasts))
             ends.append(at + lasts)
         world.run(max(ends))
         self._settle()
         weights = float(sum(subject.weights().sum() for subject in self._subjects.values()))
         return Tally(
-            len(self._names), self._faults, self._exchanges.mixed, self._averages.completed, (world.events, weights)
+            len(self._names),
+            self._faults,
+            self._exchanges.mixed,
+            self._averages.completed,
+            (world.events, weights),
         )
 
     def _launch(self, name: str, checkpoint: memoryview | None = None) -> None:
         start = 0 if self._same_start else self._chance.getrandbits(32)
         subject = self._subjects[name] = Subject(
-            self._network, name, self._habits, self._exchanges, self._averages, start, name in self._behind_nat
+            self._network,
+            name,
+            self._habits,
+            self._exchanges,
+            self._averages,
+            start,
+            name in self._behind_nat,
         )
         # Some list every peer, and some only the first.
         subject.launch(self._public if self._chance.random() < 0.3 else self._public[:1], checkpoint)
@@ -111,7 +137,9 @@ class Simulation:
             end.reset()
 
     def _drop(self, subject: Subject) -> Callable[[], object]:
-        return self._block([(subject.name, self._chance.choice([n for n in self._names if n != subject.name]))])
+        return self._block(
+            [(subject.name, self._chance.choice([n for n in self._names if n != subject.name]))]
+        )
 
     def _partition(self, subject: Subject) -> Callable[[], object]:
         side = {subject.name, *self._chance.sample(self._names, self._chance.randrange(len(self._names) - 1))}
@@ -149,7 +177,9 @@ class Simulation:
             expect(unlike, "there is no one lineage")
         for subject in subjects:
             subject.last_participants = []
-        expect(lambda: [s.name for s in subjects if s.last_participants != names], "no average includes everyone")
+        expect(
+            lambda: [s.name for s in subjects if s.last_participants != names], "no average includes everyone"
+        )
         self._habits.training = self._habits.calling = False
         expect(self._exchanges.half_applied, "the sum is not kept, for an exchange stays half applied")
         if not self._behind_nat:

@@ -59,10 +59,14 @@ class Subject(VirtualPeer, Service):
         self._exchanges = exchanges
         self._averages = averages
         self._noise = np.random.default_rng(self.host.random.getrandbits(32))
-        model = nn.ParameterList([torch.from_numpy(np.random.default_rng(start).standard_normal(SHAPE, np.float32))])
+        model = nn.ParameterList(
+            [torch.from_numpy(np.random.default_rng(start).standard_normal(SHAPE, np.float32))]
+        )
         self._array = model[0].detach().numpy().reshape(-1)
         optimizer = torch.optim.SGD(model.parameters())
-        self.trainee = Trainee(Manifest(model), optimizer, Policy(habits.codec), self.host.now, lambda: 0.0, {})
+        self.trainee = Trainee(
+            Manifest(model, optimizer), optimizer, Policy(habits.codec), self.host.now, lambda: 0.0, {}
+        )
         self.tenure = Tenure(name, self.weights())
         self._open_edge = self.trainee.gossip.open
         self.trainee.gossip.open = self._open_watched_edge  # type: ignore[method-assign, assignment]
@@ -104,7 +108,11 @@ class Subject(VirtualPeer, Service):
             self.tenure = Tenure(self.name, self.weights())
         if membership.me.role != TRAINING:
             alone = len(membership.members) == 1
-            if self.host.now() - self._started_at > 3 if alone else trainee.holds_run_state(self.stack.overlay.complete):
+            if (
+                self.host.now() - self._started_at > 3
+                if alone
+                else trainee.holds_run_state(self.stack.overlay.complete)
+            ):
                 membership.publish(role=TRAINING)
         elif self._habits.training:
             update = UPDATE_SIZE * self._noise.standard_normal(self._array.shape, np.float32)
@@ -113,7 +121,9 @@ class Subject(VirtualPeer, Service):
             trainee.count_step()
         trainee.replica.land()
         self.tenure.check(self.weights())
-        self._later(self._habits.step_time * self.slowness if membership.me.role == TRAINING else 0.2, self._tick)
+        self._later(
+            self._habits.step_time * self.slowness if membership.me.role == TRAINING else 0.2, self._tick
+        )
 
     def _call(self) -> None:
         if not self._habits.calling:

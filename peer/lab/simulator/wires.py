@@ -89,7 +89,9 @@ class _Lane:
         self._queue: deque[tuple[float, Callable[[], None], Callable[[], None] | None]] = deque()
         self._cut = False
 
-    def put(self, arrive: Callable[[], None], on_loss: Callable[[], None] | None = None, wait: float = 0.0) -> None:
+    def put(
+        self, arrive: Callable[[], None], on_loss: Callable[[], None] | None = None, wait: float = 0.0
+    ) -> None:
         if not self._cut:
             world = self._network.world
             due = max(world.now + wait + self._network.delay(), self._queue[-1][0] if self._queue else 0.0)
