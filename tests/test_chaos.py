@@ -30,7 +30,8 @@ def test_the_mixed_scenario_passes():
 def test_a_users_task_survives_nat_one_way_loss_and_the_death_of_all():
     Path("scenario").write_text(
         f"task {ROOT / 'examples/task.py'}:spiral\npeers 3\nsteps 1500\nstep-time 8ms\n"
-        "at 0s nat 2\nat 0s bandwidth 20Mbit/s\nat 1s drop 0 -> 1 for 2s\nat 4s explode 1\nat 5s kill all for 1s\n"
+        "at 0s nat 2\nat 0s bandwidth 20Mbit/s\n"
+        "at 1s drop 0 -> 1 for 2s\nat 4s explode 1\nat 5s kill all for 1s\n"
     )
     report = last_json(command("chaos", "scenario", "--json"))
     assert report["ok"] and len(report["peers"]) == 3

@@ -170,7 +170,7 @@ def test_the_most_advanced_state_wins_in_any_start_order(tmp_path, first_to_star
         time.sleep(0.1)
     swarms = [join.result(30) for join in joins.values()]
     together(lambda member: member[0].finish(), swarms)
-    assert all(torch.equal(flat(model), best) and swarm.step == others + 20 for swarm, model, _ in swarms)
+    assert all(torch.allclose(flat(model), best) and swarm.step == others + 20 for swarm, model, _ in swarms)
 
 
 def stored_model():

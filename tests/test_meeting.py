@@ -125,7 +125,7 @@ def test_a_peer_that_lists_only_itself_starts(local):
 
 def test_a_taken_port_and_a_wildcard_peer_are_refused(nodes):
     (node,) = nodes(1)
-    with pytest.raises(peer.UsageError, match="listen: .*taken"):
+    with pytest.raises(peer.UsageError, match=r"listen: .*taken"):
         peer.Node(run="test", listen=node.address)
     with pytest.raises(peer.UsageError, match="peers"):
         peer.Node(run="test", peers=["0.0.0.0:7654"])

@@ -62,7 +62,7 @@ def loses(mine: Summary, theirs: Summary, reason: Reason) -> bool:
     if reason is Reason.BEHIND or abs(ours - others) > CLOSE_TOTALS * max(ours, others):
         return ours < others
     # A tie must fall the same way on every edge between two sides, or they would trade places for ever.
-    return (mine.origin, _tiebreak(mine)) < (theirs.origin, _tiebreak(theirs))
+    return (mine.begun, mine.origin, _tiebreak(mine)) < (theirs.begun, theirs.origin, _tiebreak(theirs))
 
 
 def likeness(one: Summary, other: Summary) -> float:

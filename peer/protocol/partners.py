@@ -274,7 +274,7 @@ class Partners(Service):
             self._alarm.set(start - now)
             return
         offers = {remote: theirs for remote in self._defeats if (theirs := self._edges[remote].theirs)}
-        best = max(offers.values(), key=lambda offer: (offer.count.total, offer.origin))
+        best = max(offers.values(), key=lambda offer: (offer.count.total, offer.begun, offer.origin))
         least = best.count.total * (1 if best.newcomer else 1 - CLOSE_TOTALS)
         donors = [
             r for r, offer in offers.items() if offer.origin == best.origin and offer.count.total >= least

@@ -91,6 +91,7 @@ def join_with(
         if checkpoints.ending is None:
             arrival = _Arrival(driver)
             driver.wait(arrival.is_complete, arrival.describe)
+        trainee.begun = True
         driver.publish(role=TRAINING)
         driver.training = True
         driver.follow_run()

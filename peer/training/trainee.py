@@ -47,6 +47,7 @@ class Trainee:
         # Peers that begin from the same weights share an origin, and need no transfer.
         self.origin = digest(manifest.shared().values())
         self.newcomer = True
+        self.begun = False
         self.intact = True  # false while the state is half replaced
         self.offer: tuple[Adoption, Callable[[], None]] | None = None
         self.trained_seconds = 0.0  # since this peer last took another's weights
@@ -112,6 +113,7 @@ class Trainee:
             self.restore(state, source=adoption.donor)
             self.progress.restart_at(adoption.end.count)
             self.newcomer = self.newcomer and adoption.end.newcomer
+            self.begun = self.begun or adoption.end.begun
             self.trained_seconds = self.shared_seconds = 0.0
             self._stepped_at, self._shared_with = None, {}
             self._host.soon(lambda: self._membership.publish(origin=self.origin, reached=None))
@@ -177,7 +179,11 @@ class Trainee:
     def position(self) -> Summary:
         progress = self.progress
         return Summary(
-            origin=self.origin, count=progress.count(), speed=progress.speed, newcomer=self.newcomer
+            origin=self.origin,
+            count=progress.count(),
+            speed=progress.speed,
+            newcomer=self.newcomer,
+            begun=self.begun,
         )
 
     def summarise(self) -> Summary:

@@ -267,7 +267,7 @@ class Piece(_message.Message):
     def __init__(self, attempt: _Optional[int] = ..., index: _Optional[int] = ..., final: bool = ..., kind: _Optional[int] = ..., weight: _Optional[float] = ..., absent: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("origin", "count", "speed", "peak", "sketch", "newcomer", "restless")
+    __slots__ = ("origin", "count", "speed", "peak", "sketch", "newcomer", "restless", "begun")
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SPEED_FIELD_NUMBER: _ClassVar[int]
@@ -275,6 +275,7 @@ class Summary(_message.Message):
     SKETCH_FIELD_NUMBER: _ClassVar[int]
     NEWCOMER_FIELD_NUMBER: _ClassVar[int]
     RESTLESS_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
     origin: bytes
     count: Count
     speed: float
@@ -282,7 +283,8 @@ class Summary(_message.Message):
     sketch: _containers.RepeatedScalarFieldContainer[bytes]
     newcomer: bool
     restless: bool
-    def __init__(self, origin: _Optional[bytes] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., speed: _Optional[float] = ..., peak: _Optional[float] = ..., sketch: _Optional[_Iterable[bytes]] = ..., newcomer: bool = ..., restless: bool = ...) -> None: ...
+    begun: bool
+    def __init__(self, origin: _Optional[bytes] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., speed: _Optional[float] = ..., peak: _Optional[float] = ..., sketch: _Optional[_Iterable[bytes]] = ..., newcomer: bool = ..., restless: bool = ..., begun: bool = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("generation", "summary")

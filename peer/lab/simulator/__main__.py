@@ -34,10 +34,12 @@ def main(
                 raise
             print(violation, flush=True)
     sizes = [tally.peers for tally in tallies] or [0]
+    totals = [
+        f"{sum(getattr(t, name) for t in tallies)} {name}" for name in ("faults", "exchanges", "averages")
+    ]
     print(
         f"{len(tallies)} of {count} schedules passed, on {min(sizes)} to {max(sizes)} peers "
-        f"({sum(size > 10 for size in sizes)} on more than 10): {sum(tally.faults for tally in tallies)} faults, "
-        f"{sum(tally.exchanges for tally in tallies)} exchanges, {sum(tally.averages for tally in tallies)} averages"
+        f"({sum(size > 10 for size in sizes)} on more than 10): {', '.join(totals)}"
     )
     raise typer.Exit(0 if len(tallies) == count else 1)
 

@@ -183,6 +183,8 @@ class Simulation:
         self._habits.training = self._habits.calling = False
         expect(self._exchanges.half_applied, "the sum is not kept, for an exchange stays half applied")
         if not self._behind_nat:
-            crowded = lambda: [s.name for s in subjects if len(s.stack.overlay.neighbours) > 2 * RINGS]  # noqa: E731
-            expect(crowded, "some have too many neighbours")
+            expect(
+                lambda: [s.name for s in subjects if len(s.stack.overlay.neighbours) > 2 * RINGS],
+                "some have too many neighbours",
+            )
         self._averages.check_agreement()

@@ -113,6 +113,7 @@ class Subject(VirtualPeer, Service):
                 if alone
                 else trainee.holds_run_state(self.stack.overlay.complete)
             ):
+                trainee.begun = True
                 membership.publish(role=TRAINING)
         elif self._habits.training:
             update = UPDATE_SIZE * self._noise.standard_normal(self._array.shape, np.float32)
