@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from peer.algorithms.base import Algorithm
 from peer.errors import PeerError, PeerTimeoutError, RefusedError, UsageError
 
 if TYPE_CHECKING:
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from peer.training.swarm import Swarm
 
 __all__ = [
+    "Algorithm",
     "AsyncNode",
     "Average",
     "Node",
@@ -33,6 +35,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "graphs":
+        return import_module("peer.graphs")
     if name not in _HOMES:
         raise AttributeError(f"module 'peer' has no attribute '{name}'")
     return getattr(import_module(_HOMES[name]), name)

@@ -5,14 +5,21 @@ import atexit
 import contextlib
 import math
 import os
+import queue
 import secrets
 import socket
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
 
 from peer import limits, threads
 from peer.address import Address, parse_address
 from peer.errors import PeerError, PeerTimeoutError, RefusedError, UsageError
+from peer.graphs import Mixing, metropolis_weights
+from peer.layout import Layout
+from peer.neighbourhood import Neighbourhood, Wait
 from peer.network import local_peers
 from peer.network.discovery import Discovery, Hints
 from peer.network.handshake import Identity
@@ -32,6 +39,9 @@ from peer.wire.peer_pb2 import Pulse, Record, Role
 DISCOVERY_WINDOW = 3.0
 NAME_CLASH_WINDOW = 8.0  # longer than this peer's previous life takes to time out
 MOST_ADDRESSES = 10
+LARGEST_MEASURED_GRAPH = 256  # its spectrum is found on the event loop
+
+T = TypeVar("T")
 
 
 def new_name() -> str:
@@ -40,17 +50,19 @@ def new_name() -> str:
 
 class Engine:
     def __init__(
-        self, settings: Settings, name: str, algorithm: str = "", manifest: list[str] | None = None
+        self, settings: Settings, name: str, layout: Layout, algorithm: str, manifest: Sequence[str] = ()
     ) -> None:
         if settings.run is None:
             raise UsageError("run: give the run a name, as a keyword, in PEER_RUN or in peer.toml")
         show_log()
         self.settings = settings
-        self.identity = Identity(secrets.randbits(64), name, settings.run, algorithm, manifest or ())
+        self.identity = Identity(secrets.randbits(64), name, settings.run, algorithm, manifest)
         self.traffic = Traffic(cap=settings.max_bandwidth)
         self.address = ""
         self.closed = False
         self.figures: Callable[[], Pulse] = Pulse  # a trainer's step and metrics
+        self.neighbourhood: Neighbourhood | None = None
+        self._layout = layout
         self._credentials = derive_credentials(load_secret(settings))
         self._discovery = Discovery(settings, self._on_hints)
         self._crash: BaseException | None = None
@@ -77,12 +89,51 @@ class Engine:
             return
         try:
             if linger and self._crash is None:
-                threads.wait(self.until(lambda: not self.stack.rounds.owes_result))
+                self.stand_aside(confirm=True)
+                threads.wait(self.until(lambda: not self._owes()))
         finally:
             self.closed = True
             atexit.unregister(self.close)
             threads.wait(self._close())
             self.host.close()
+
+    def stand_aside(self, confirm: bool = False) -> None:
+        if self.neighbourhood:
+            self.host.soon(partial(self.neighbourhood.lockstep.stand_aside, confirm))
+
+    def drive(
+        self, work: Coroutine[Any, Any, T], give_up: Callable[[], object], timeout: float | None = None
+    ) -> T:
+        """Run lockstep work on this thread. With `give_up`, it goes on without the neighbours."""
+        assert self.neighbourhood is not None
+        leave_epoch = partial(self.host.soon, self.neighbourhood.lockstep.leave_epoch)
+        deadline = self.host.now() + (math.inf if timeout is None else timeout)
+
+        def answer(request: Wait) -> object:
+            answers: queue.SimpleQueue[object] = queue.SimpleQueue()
+            self.host.soon(lambda: request.start(answers.put))
+            while True:
+                self.check()
+                with contextlib.suppress(queue.Empty):
+                    return answers.get(timeout=0.05)
+                if self.host.now() > deadline:
+                    raise PeerTimeoutError(
+                        f"timed out after {timeout:g} s; every live peer must make this call"
+                    )
+                if give_up():
+                    leave_epoch()
+
+        try:
+            request = work.send(None)
+            while True:
+                request = work.send(answer(request))
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        except BaseException:
+            work.close()
+            leave_epoch()
+            raise
 
     def check(self) -> None:
         if self._crash is not None:
@@ -162,6 +213,7 @@ class Engine:
             "address": self.address,
             **_figures(own),
             "graph_changes": membership.changes,
+            "spectral_gap": self._spectral_gap(records),
             "members": members,
         }
 
@@ -211,6 +263,8 @@ class Engine:
     async def _start(self, me: Record, extend: Callable[[Stack], None]) -> None:
         self.stack = Stack(self.host, me, self._dial, combine, self._pulse)
         self.mesh = self.stack.mesh
+        if self.settings.topology != "auto":
+            self.stack.overlay.topology = self._layout.neighbours
         self._transport = Transport(
             self.mesh,
             self.identity,
@@ -242,6 +296,20 @@ class Engine:
         self.mesh.close()
         self._cleanup.close()
         await asyncio.gather(self._discovery.close(), self._transport.close())
+
+    def _owes(self) -> bool:
+        return self.stack.rounds.owes_result or bool(
+            self.neighbourhood and self.neighbourhood.lockstep.owes_shares
+        )
+
+    def _spectral_gap(self, records: dict[int, Record]) -> float | None:
+        """Of the matrices in use; where there are none, of the neighbour graph with Metropolis weights."""
+        if self.neighbourhood and self.neighbourhood.in_use:
+            return self.neighbourhood.spectral_gap
+        if len(records) > LARGEST_MEASURED_GRAPH:
+            return None
+        chosen = np.array([[other in record.chosen for other in records] for record in records.values()])
+        return round(Mixing((metropolis_weights(chosen | chosen.T),)).spectral_gap, 12)
 
     def _pulse(self) -> Pulse:
         pulse = self.figures()
@@ -287,7 +355,10 @@ def _figures(pulse: Pulse) -> dict[str, Any]:
         "bytes_sent": pulse.bytes_sent,
         "bytes_received": pulse.bytes_received,
         "exchanges": pulse.exchanges,
-        "metrics": {
-            name: value if math.isfinite(value) else None for name, value in sorted(pulse.metrics.items())
-        },
+        "disagreement": _finite(pulse.disagreement) if pulse.HasField("disagreement") else None,
+        "metrics": {name: _finite(value) for name, value in sorted(pulse.metrics.items())},
     }
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

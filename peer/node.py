@@ -1,16 +1,21 @@
 """Averaging without training: `Node` for plain code and `AsyncNode` for asyncio."""
 
 import asyncio
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from peer import threads
 from peer.engine import DISCOVERY_WINDOW, Engine, new_name
 from peer.errors import PeerError, PeerTimeoutError
+from peer.layout import Layout
+from peer.neighbourhood import Neighbourhood, Round
 from peer.protocol.rounds import Mean
+from peer.protocol.stack import Stack
 from peer.settings import load_settings
 from peer.tensors.averaging import Bundle, Tensors
-from peer.wire.peer_pb2 import TRAINING, Record
+from peer.wire.peer_pb2 import TRAINING, Pulse, Record, Share
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,18 @@ class Member:
 
 class _BaseNode(Member):
     def __init__(self, **settings: Any) -> None:
-        loaded = load_settings(settings)
-        self._engine = Engine(loaded, loaded.name or new_name())
-        self._engine.start(Record(role=TRAINING))
+        layout = Layout(load_settings(settings))
+        loaded = layout.completed_settings()
+        self._engine = engine = Engine(loaded, loaded.name or new_name(), layout, layout.describe())
+        self._exchanges = 0
+        self._disagreement: float | None = None
+        self._mixing = threading.Lock()
+        engine.figures = lambda: Pulse(exchanges=self._exchanges, disagreement=self._disagreement)
+
+        def extend(stack: Stack) -> None:
+            self._neighbourhood = engine.neighbourhood = Neighbourhood(stack, layout, strict=True)
+
+        engine.start(Record(role=TRAINING), extend)
 
     async def _wait_for(self, count: int, timeout: float | None) -> None:
         engine = self._engine
@@ -76,6 +90,30 @@ class _BaseNode(Member):
             )
 
     async def _average(self, bundle: Bundle, timeout: float | None) -> Mean | None:
+        await self._look_for_peers()
+        return await self._engine.average(bundle, timeout)
+
+    def _neighbor_average(
+        self, tensors: Tensors, timeout: float | None, cancelled: Callable[[], bool]
+    ) -> Average:
+        bundle = Bundle(tensors)
+
+        async def one_round() -> Round:
+            await self._neighbourhood.begin()
+            return await self._neighbourhood.mix(bundle, Share())
+
+        def check_cancelled() -> None:
+            if cancelled():
+                raise PeerError("the call was cancelled")
+
+        if not self._neighbourhood.in_use:
+            threads.wait(self._look_for_peers())
+        with self._mixing:
+            result = self._engine.drive(one_round(), check_cancelled, timeout)
+        self._exchanges, self._disagreement = self._exchanges + len(result.heard), result.disagreement
+        return Average(tensors, sorted([self.name, *result.heard]))
+
+    async def _look_for_peers(self) -> None:
         engine = self._engine
 
         def has_looked() -> bool:
@@ -85,7 +123,6 @@ class _BaseNode(Member):
 
         await engine.until(has_looked, DISCOVERY_WINDOW - engine.age)
         engine.raise_if_refused()
-        return await engine.average(bundle, timeout)
 
 
 class Node(_BaseNode):
@@ -112,6 +149,10 @@ class Node(_BaseNode):
         bundle = Bundle(tensors, weight)
         return deliver(tensors, bundle, threads.wait(self._average(bundle, timeout)))
 
+    def neighbor_average(self, tensors: Tensors, *, timeout: float | None = None) -> Average:
+        """One round X <- W X on the topology, in place. All live peers must call this."""
+        return self._neighbor_average(tensors, timeout, lambda: False)
+
 
 class AsyncNode(_BaseNode):
     """`Node` for asyncio callers, on any event loop."""
@@ -132,3 +173,10 @@ class AsyncNode(_BaseNode):
         bundle = await asyncio.to_thread(Bundle, tensors, weight)
         mean = await asyncio.wrap_future(threads.submit(self._average(bundle, timeout)))
         return await asyncio.to_thread(deliver, tensors, bundle, mean)
+
+    async def neighbor_average(self, tensors: Tensors, *, timeout: float | None = None) -> Average:
+        over = threading.Event()
+        try:
+            return await asyncio.to_thread(self._neighbor_average, tensors, timeout, over.is_set)
+        finally:
+            over.set()

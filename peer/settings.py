@@ -6,7 +6,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
@@ -104,6 +104,10 @@ def _addresses(value: object) -> tuple[Address, ...]:
     return tuple(dict.fromkeys(found))
 
 
+Topology = Literal[
+    "auto", "ring", "path", "star", "grid", "torus", "hypercube", "exponential", "complete",
+    "one-peer-exponential", "finite-time", "file",
+]  # fmt: skip
 _Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_number)]
 _Text = Annotated[str, Field(min_length=1, max_length=128)]
 _Path = Annotated[Path, BeforeValidator(_path)]
@@ -160,8 +164,22 @@ class Settings(BaseSettings):
         default=60.0, description="Time between checkpoints, such as 60s or 5m."
     )
     min_peers: _Count = Field(default=1, description="How many peers a new run waits for, this one included.")
-    algorithm: Literal["gossip"] = Field(default="gossip", description="How peers mix their models.")
-    topology: Literal["auto"] = Field(default="auto", description="Which peers are neighbours.")
+    algorithm: Annotated[str, Field(min_length=1)] = Field(
+        default="gossip", description="gossip, dsgd, tracking, push-sum, or your own as file.py:Class."
+    )
+    topology: Topology = Field(
+        default="auto", description=f"Who are neighbours: {', '.join(get_args(Topology))}."
+    )
+    mixing_weights: Literal["metropolis", "uniform", "fastest"] = Field(
+        default="metropolis", description="Weights on the topology's edges: metropolis, uniform or fastest."
+    )
+    sequence: Annotated[str, BeforeValidator(lambda value: str(_path(value)))] | None = Field(
+        default=None, description="A finite-time sequence: exact, learned, learned-by-peers or a saved file."
+    )
+    tau: _Count | None = Field(default=None, description="The length of a learned sequence.")
+    epsilon: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)] | None = Field(
+        default=None, description="The error that a sequence should leave after each cycle."
+    )
     codec: Literal["auto", "none", "bf16", "int8", "int4", "int2", "int1"] = Field(
         default="auto", description="Compression: auto, none, bf16, int8, int4, int2 or int1."
     )

@@ -18,8 +18,7 @@ def quiet(caplog):
 
 
 def test_a_batch_of_fault_schedules_breaks_no_invariant():
-    # The later ones once ended a round in two ways.
-    tallies = [run_seed(seed) for seed in [*range(120), 20035, 20216, 20385]]
+    tallies = [run_seed(seed) for seed in range(150)]
     assert (
         min(sum(getattr(tally, name) for tally in tallies) for name in ("faults", "exchanges", "averages"))
         > 500

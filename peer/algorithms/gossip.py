@@ -52,12 +52,11 @@ class Gossip:
         self.progress = progress
         self.policy = policy
         self.work_clock = work_clock
-        self.exchanges = 0
         self.hurried = False
         self.starved = False  # an edge is waiting for the trainer to earn a turn
         self.answered = threading.Event()
         self.answered_at_step = 0
-        self.on_mixed: Callable[[str], None] = lambda name: None
+        self.on_mixed: Callable[[str, float], None] = lambda name, disagreement: None
         self.sound_peak = 0.0  # the largest weight when they were last known to be sound
         self.edges: set[GossipEdge] = set()
         self.last_share = 1.0  # of the model, in the latest fragment
@@ -161,7 +160,7 @@ class GossipEdge:
         if own.reference_check != other.reference_check:
             return Settled.UNFIT
         started = gossip.work_clock()
-        if not self._mix(fragment, mine, theirs):
+        if (disagreement := self._mix(fragment, mine, theirs)) is None:
             return Settled.REJECTED
         gossip.progress.mix(own.count, other.count, 0.5 / (1 + max(own.open_exchanges, other.open_exchanges)))
         self._pacer.worked(len(fragment), 2 * len(mine[1]), self._cost + gossip.work_clock() - started)
@@ -170,20 +169,19 @@ class GossipEdge:
         self._unseeded -= len(fragment) if self._uses_reference else 0
         self._plan(own, other)
         gossip.sound_peak = max(gossip.sound_peak, own.peak)
-        gossip.exchanges += 1
-        gossip.on_mixed(self._name)
+        gossip.on_mixed(self._name, disagreement)
         return Settled.MIXED
 
-    def _mix(self, fragment: Fragment, mine: Message, theirs: Message) -> bool:
+    def _mix(self, fragment: Fragment, mine: Message, theirs: Message) -> float | None:
+        """Apply an exchange and return the ends' RMS difference; None if their message is unfit."""
         if len(theirs[1]) != len(mine[1]):
-            return False
+            return None
         codec = CODECS[fragment.codec]
         (q_i, s_i), (q_j, s_j) = self._decode(codec, fragment, mine), self._decode(codec, fragment, theirs)
         difference, drift = q_j - q_i, s_j - s_i
-        if absurd(peak(difference), max(mine[0].peak, theirs[0].peak, self._gossip.sound_peak)):
-            return False
-        if not math.isfinite(peak(drift)):
-            return False
+        largest = max(mine[0].peak, theirs[0].peak, self._gossip.sound_peak)
+        if absurd(peak(difference), largest) or not math.isfinite(peak(drift)):
+            return None
         w = 0.5 / max(mine[0].damping, theirs[0].damping)
         self._replica.correct(fragment.start, difference, w)
         self._replica.correct(self._statistics_range(fragment)[0], drift, w)
@@ -191,7 +189,7 @@ class GossipEdge:
             if codec.lossless:
                 r.zero_()
             r.add_(q_i.add_(q_j).float(), alpha=0.5)
-        return True
+        return math.sqrt(float(difference.dot(difference)) / len(fragment))
 
     def _decode(self, codec: Codec, fragment: Fragment, message: Message) -> tuple[Tensor, Tensor]:
         dtype, device = self._replica.dtype, self._replica.device

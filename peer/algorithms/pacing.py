@@ -21,7 +21,7 @@ LONGEST_REST = 1.0
 @dataclass(frozen=True)
 class Policy:
     codec: str = "auto"
-    local_steps: int = 1
+    local_steps: float = 1
     max_bandwidth: float | None = None
 
 

@@ -65,6 +65,11 @@ class Progress:
         self._mixed[0] += weight * (theirs.step - mine.step)
         self._mixed[1] += weight * (theirs.total - mine.total)
 
+    def catch_up_with(self, count: Count) -> None:
+        """In lockstep all peers count alike, once a joiner has made up for its download."""
+        self._mixed[0] += max(count.step - self.step, 0.0)
+        self._mixed[1] += max(count.total - self.total, 0.0)
+
     def restart_at(self, count: Count) -> None:
         self._stepped, self._mixed = [count.step, count.total], [0.0, 0.0]
         self._step_before = count.step

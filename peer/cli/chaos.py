@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from peer.cli.flags import Json
+from peer.cli.run import duration
 from peer.errors import UsageError
 from peer.lab.scenario import MIXED, MOST_PEERS, Scenario, parse_scenario, random_faults
-from peer.settings import parse_duration, read_file
+from peer.settings import read_file
 from peer.tasks.task import task_name
 
 
@@ -24,6 +25,7 @@ def chaos(
     peers: Annotated[int | None, typer.Option(min=2, max=MOST_PEERS)] = None,
     steps: Annotated[int | None, typer.Option(min=1)] = None,
     step_time: Annotated[str | None, typer.Option(help="Pad each step to this long. Default: 12ms.")] = None,
+    algorithm: Annotated[str | None, typer.Option(help="As for `peer run`.")] = None,
     plot: Annotated[Path, typer.Option(help="Where to draw the loss and the faults.")] = Path(
         "peer-chaos.png"
     ),
@@ -39,8 +41,9 @@ def chaos(
         text = random_faults(seed or 0, peers or Scenario.peers)
     if scenario is None and task in (None, "digits"):
         text = "expect accuracy >= 0.95\n" + text
-    padding = None if step_time is None else parse_duration(step_time)
+    padding = None if step_time is None else duration("--step-time", step_time)
     plan = parse_scenario(text, str(scenario), task=task, peers=peers, steps=steps, step_time=padding)
+    plan.flags += [f"--algorithm={algorithm}"] if algorithm else []
     task_name(plan.task)
     if not plot.parent.is_dir():
         raise UsageError(f"--plot: the folder {plot.parent} does not exist")

@@ -17,7 +17,9 @@ from peer.text import printable
 MOST_ADDRESSES = 16
 
 
-@with_settings("run", "listen", "advertise", "peers", "peers_file", "mdns", "secret_file", "algorithm")
+@with_settings(
+    "run", "listen", "advertise", "peers", "peers_file", "mdns", "secret_file", "algorithm", "topology"
+)
 def doctor(
     address: Annotated[
         str | None, typer.Argument(help="Default: the listed peers, or those on mDNS.")
@@ -40,10 +42,11 @@ def doctor(
     local_address, own = local_peer(credentials, settings.run) or (None, None)
     if task is not None:
         from peer.tensors.manifest import Manifest
+        from peer.training.choosing import choose
 
         built = build_task(task, Options())
         manifest = Manifest(built.model, built.optimizer).describe()
-        own = Identity(0, task, settings.run or "", settings.algorithm, manifest)
+        own = Identity(0, task, settings.run or "", choose(settings).description, manifest)
     findings: list[dict[str, str]] = []
 
     def show(subject: str, finding: Finding) -> None:

@@ -62,12 +62,15 @@ def _show(report: dict[str, Any]) -> None:
     from rich.text import Text
 
     title = f"run '{report['run']}', as {report['name']} sees it"
-    table = Table("peer", "address", "role", "step", "sent", "received", "metrics", box=None)
+    if report["spectral_gap"] is not None:
+        title += f"; spectral gap {report['spectral_gap']:.3g}"
+    table = Table("peer", "address", "role", "step", "sent", "received", "disagreement", "metrics", box=None)
     for column in table.columns:
         column.overflow = "fold"
     for member in report["members"]:
         traffic = map(byte_size, (member["bytes_sent"], member["bytes_received"]))
         cells = [member["name"], member["address"] or "dials out", member["role"], member["step"], *traffic]
+        cells.append("" if member["disagreement"] is None else f"{member['disagreement']:.2g}")
         table.add_row(*(Text(printable(str(cell))) for cell in [*cells, describe_metrics(member["metrics"])]))
     console = Console()
     if not console.is_terminal:

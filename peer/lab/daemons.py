@@ -64,6 +64,7 @@ class Daemon:
         self.status: dict[str, Any] | None = None  # of this life
         self.process: BaseProcess | None = None
         self._orders: Connection | None = None
+        self._leash: Connection | None = None
 
     @property
     def name(self) -> str:
@@ -95,6 +96,10 @@ class Daemon:
                 self._orders.send((what, value))
 
     def freeze(self, frozen: bool) -> None:
+        if frozen and self.running and self.process and self._leash is None:
+            theirs, self._leash = multiprocessing.Pipe(duplex=False)
+            with theirs:
+                start_inside("thaw_if_abandoned", self.process.pid, theirs)
         if self._signal(signal.SIGSTOP if frozen else signal.SIGCONT):
             self.frozen = frozen
 
@@ -104,6 +109,10 @@ class Daemon:
             self.killed, self.frozen = True, False
         if self._orders is not None:
             self._orders.close()
+        if self._leash is not None:
+            with self._leash, contextlib.suppress(OSError):
+                self._leash.send("released")
+            self._leash = None
 
     def result(self) -> dict[str, Any] | None:
         """What `peer run --json` printed."""

@@ -3,9 +3,11 @@
 The fork server imports this once, so that each daemon starts in milliseconds, with torch already loaded.
 """
 
+import contextlib
 import importlib
 import os
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -74,6 +76,16 @@ def run_daemon(
     threading.Thread(target=saboteur.obey, args=(orders,), daemon=True).start()
     sys.argv = ["peer", *arguments]
     runpy.run_module("peer", run_name="__main__")
+
+
+def thaw_if_abandoned(process: int, leash: Connection) -> None:
+    """A frozen daemon cannot notice that the lab has been killed."""
+    os.setpgid(0, 0)
+    with contextlib.suppress(EOFError, OSError):
+        leash.recv()
+        return
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process, signal.SIGCONT)
 
 
 def run_alone(task: str, options: Options, steps: int, result: Connection) -> None:

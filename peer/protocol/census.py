@@ -15,6 +15,7 @@ class Census(Service):
         self.kin_under_way = False
         self.one_origin = True  # among all members
         self.one_training_origin = True  # leaving out those that are still joining
+        self.joining: list[str] = []
         self.busy: list[str] = []  # other members that are not done
         self._mesh = mesh
         mesh.add(self)
@@ -33,4 +34,5 @@ class Census(Service):
         self.kin_under_way = any(record.origin == me.origin for record in started)
         self.one_origin = len(kin) == len(members)
         self.one_training_origin = all(record.origin == me.origin for record in started)
+        self.joining = [record.name for record in members if record.role == JOINING]
         self.busy = [record.name for record in members if record.role != DONE and record.id != me.id]

@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 from numpy.typing import NDArray
 
-from peer.wire.peer_pb2 import Half, Summary
+from peer.wire.peer_pb2 import Half, Share, Summary
 
 LEAST_LIKENESS = 0.7  # median cosine over the weight matrices
 FAR_STEPS = 100
@@ -35,7 +35,7 @@ def absurd(peak: float, beside: float) -> bool:
     return not math.isfinite(peak) or peak > ABSURD_RATIO * max(beside, SMALLEST_PEAK)
 
 
-def far_apart(one: Summary | Half, other: Summary | Half) -> bool:
+def far_apart(one: Summary | Half | Share, other: Summary | Half | Share) -> bool:
     return abs(one.count.step - other.count.step) > max(FAR_STEPS, FAR_SECONDS * max(one.speed, other.speed))
 
 

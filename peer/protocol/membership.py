@@ -43,6 +43,7 @@ class Membership(Service):
         self._listed: dict[int, frozenset[int]] = {me.id: frozenset()}
         self._news: dict[int, int] = {}  # record to pass on -> the neighbour that it came from
         self._unreachable_since: dict[int, float] = {}
+        self._needs_recount = True
         self._alarm = Alarm(host, self.flush)
 
     def handlers(self) -> dict[str, Callable[[Link, Any, Payload], None]]:
@@ -67,6 +68,10 @@ class Membership(Service):
             record.version += 1
             self.me = record
             self._store(record, source=record.id)
+
+    def touch(self) -> None:
+        """Have every service look at the members again."""
+        self._host.later(0.0, self._on_change)
 
     def send_all(self, link: Link) -> None:
         known = [record for peer, record in self._records.items() if peer not in self._unreachable_since]
@@ -95,17 +100,24 @@ class Membership(Service):
             if records:
                 link.send(Frame(records=Records(records=records)))
         before = self.members
-        self.members = {peer: self._records[peer] for peer in reachable(self.me.id, self.linked_to)}
-        self.digest = sum(peer * (2 * record.version + 1) for peer, record in self.members.items()) % 2**64
-        now = self._host.now()
-        self._unreachable_since = {
-            peer: self._unreachable_since.get(peer, now)
-            for peer in self._records.keys() - self.members.keys()
-        }
+        if self._needs_recount:
+            self._recount()
+        else:
+            self.members = before | {peer: self._records[peer] for peer in news}
+        changed = self.members if self._needs_recount else news
+        self.digest = (0 if self._needs_recount else self.digest - _sum(before, news)) + _sum(
+            self.members, changed
+        )
+        self.digest, self._needs_recount = self.digest % 2**64, False
         if before.keys() != self.members.keys():
             self.changes += 1
             self._log_changes(before)
         self._on_change()
+
+    def _recount(self) -> None:
+        self.members = {peer: self._records[peer] for peer in reachable(self.me.id, self.linked_to)}
+        now, outside = self._host.now(), self._records.keys() - self.members.keys()
+        self._unreachable_since = {peer: self._unreachable_since.get(peer, now) for peer in outside}
 
     def _on_records(self, link: Link, message: Records, _: Payload) -> None:
         for record in message.records:
@@ -119,8 +131,13 @@ class Membership(Service):
             self._store(kept, source=link.remote)
 
     def _store(self, record: Record, source: int) -> None:
-        self._records[record.id] = record
-        self._listed[record.id] = frozenset(record.links)
+        peer, links, before = record.id, frozenset(record.links), self._listed.get(record.id, frozenset())
+        # Most changes only add a link between members, which cannot change who they are.
+        known = (
+            peer in self.members and before <= links and all(end in self.members for end in links - before)
+        )
+        self._needs_recount = self._needs_recount or not known
+        self._records[peer], self._listed[peer] = record, links
         self._unreachable_since.pop(record.id, None)
         self._news[record.id] = source
         self._alarm.set(min(BATCH_DELAY_PER_MEMBER * (len(self._records) - 1), LONGEST_BATCH_DELAY))
@@ -136,3 +153,7 @@ class Membership(Service):
             log.info("%s left (%d live)", listing(left), size)
         if lost := [before[peer].name for peer in gone - self.leavers]:
             log.info("lost %s (%d live)", listing(lost), size)
+
+
+def _sum(records: Mapping[int, Record], peers: Iterable[int]) -> int:
+    return sum(peer * (2 * records[peer].version + 1) for peer in peers)

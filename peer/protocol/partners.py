@@ -5,7 +5,7 @@ An edge has a generation, and each end sends one greeting a generation. The grea
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,6 +65,7 @@ class Partners(Service):
     ) -> None:
         self.adopting = False
         self.live_edges = 0  # open and linked; read by the training thread
+        self.on_judged: Callable[[], None] = lambda: None
         self._mesh = mesh
         self._overlay = overlay
         self._learner = learner
@@ -88,10 +89,15 @@ class Partners(Service):
     @property
     def settled(self) -> bool:
         """Whether every neighbour has been judged and none has better weights than ours."""
-        edges = [self._edges.get(remote) for remote in self._overlay.neighbours]
-        judged = all(edge and edge.mine and edge.theirs and not edge.closing for edge in edges)
-        met = bool(edges) or not self._mesh.links  # a first link is a neighbour only after a moment
-        return met and judged and not self.adopting and not self._defeats
+        judged = all(self.may_mix(remote) is not None for remote in self._overlay.neighbours)
+        met = (
+            bool(self._overlay.neighbours) or not self._mesh.links
+        )  # a first link is a neighbour only after a moment
+        return met and judged and not self.losing
+
+    @property
+    def losing(self) -> bool:
+        return self.adopting or bool(self._defeats)
 
     @property
     def all_open(self) -> bool:
@@ -112,9 +118,15 @@ class Partners(Service):
             edge.holding = holding
         self.pump()
 
-    def judge_again(self) -> None:
+    def may_mix(self, remote: int) -> bool | None:
+        """The verdict on a neighbour; None while there is none."""
+        edge = self._edges.get(remote)
+        return edge.mixer is not None if edge and edge.mine and edge.theirs and not edge.closing else None
+
+    def judge_again(self, remotes: Collection[int] | None = None) -> None:
         for edge in list(self._edges.values()):
-            self._close(edge)
+            if remotes is None or (edge.remote in remotes and edge.mixer):
+                self._close(edge)
         self.pump()
 
     def pump(self) -> None:
@@ -243,6 +255,7 @@ class Partners(Service):
             if not self._defeats:
                 self._adopt_at = self._mesh.host.now() + GATHER_OFFERS
             self._defeats[edge.remote] = reason
+        self.on_judged()
         self.pump()
 
     def _on_half(self, link: Link, half: Half, payload: Payload) -> None:

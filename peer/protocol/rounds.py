@@ -55,6 +55,7 @@ class Rounds(Service):
         self._round = 0
         self._attempt: Attempt | None = None
         self._adopted_at = 0.0
+        self._dropped: set[int] = set()
         self._rank = (-1, 0, 0)
         self._reduction: Reduction | None = None  # of the attempt, if we are in it
         self._entered: dict[int, tuple[Reduction, Call | None]] = {}
@@ -68,6 +69,10 @@ class Rounds(Service):
 
     def handlers(self) -> dict[str, Callable[[Link, Any, Payload], None]]:
         return {"standing": self._on_standing, "piece": self._on_piece}
+
+    @property
+    def round(self) -> int:
+        return self._round
 
     @property
     def owes_result(self) -> bool:
@@ -113,9 +118,7 @@ class Rounds(Service):
             self._mesh.host.later(0.0, self.reconsider)  # once the lost link is out of the member table
 
     def view_changed(self) -> None:
-        if self._attempt is not None and (
-            self._reduction is None or self._entered.keys() - {self._reduction.key}
-        ):
+        if self._attempt is not None and (self._reduction is None or self._dropped):
             self._mesh.host.later(0.0, self.reconsider)
 
     def beat(self) -> None:
@@ -238,16 +241,14 @@ class Rounds(Service):
             or not self._past().isdisjoint(attempt.members)
         ):
             return True
-        left_out = self._left_out(attempt)
+        left_out = self._left_out()
         return bool(left_out) and not left_out.isdisjoint(
             self._reach(self._mesh.membership.linked_to, attempt)
         )
 
-    def _left_out(self, attempt: Attempt) -> set[int]:
+    def _left_out(self) -> set[int]:
         """Live peers that are not in this attempt, but in an earlier one that has our data."""
-        earlier = [other.attempt for other, _ in self._entered.values() if other.attempt is not attempt]
-        fellows = {peer for other in earlier for peer in other.members} - {*attempt.members, *attempt.past}
-        return fellows & self._mesh.membership.members.keys() if fellows else fellows
+        return {peer for peer in self._dropped if peer in self._mesh.membership.members}
 
     def _reach(self, links: Callable[[int], Iterable[int]], attempt: Attempt) -> dict[int, list[int]]:
         """The graph of the peers that an attempt can have."""
@@ -282,6 +283,8 @@ class Rounds(Service):
             self._reduction.abandon()
         self._attempt, self._rank, self._reduction = attempt, _rank(self._round, attempt), None
         self._adopted_at = self._mesh.host.now()
+        fellows = {peer for reduction, _ in self._entered.values() for peer in reduction.attempt.members}
+        self._dropped = fellows - {*attempt.members, *attempt.past}
         self._mesh.membership.flush()  # whoever gets the attempt must already know its members
         self._announce()
         if self._mesh.id not in attempt.members:
@@ -301,7 +304,7 @@ class Rounds(Service):
         if reduction is None or reduction.entered or self._endings():
             return False
         attempt = reduction.attempt
-        if self._left_out(attempt) and self._mesh.host.now() - self._adopted_at < AWAIT_RELINK:
+        if self._left_out() and self._mesh.host.now() - self._adopted_at < AWAIT_RELINK:
             return False
         if call is None and not self.sits_out(attempt):
             return False

@@ -51,6 +51,11 @@ class Stepper:
         self._rates = [group["lr"] for group in task.optimizer.param_groups] if task.schedule else []
 
     def __call__(self, batch: object, done: float) -> torch.Tensor:
+        loss = self.backward(batch, done)
+        self._task.optimizer.step()
+        return loss
+
+    def backward(self, batch: object, done: float) -> torch.Tensor:
         task = self._task
         if task.schedule:
             for group, rate in zip(task.optimizer.param_groups, self._rates, strict=True):
@@ -58,7 +63,6 @@ class Stepper:
         loss = task.loss(batch)
         task.optimizer.zero_grad()
         loss.backward()
-        task.optimizer.step()
         return loss
 
 
@@ -77,7 +81,7 @@ def run_task(
     """Train as one peer until the run ends, and return what `peer run --json` prints."""
     step = Stepper(task)
     with (
-        _history_writer(history) as record,
+        history_writer(history) as record,
         join_with(task.model, task.optimizer, settings, _open_folder(settings, shard)) as swarm,
     ):
         began = due = evaluate_at = time.monotonic()
@@ -110,15 +114,15 @@ def run_task(
         "total_steps": swarm.total_steps,
         "own_steps": own_steps,
         "seconds": round(seconds, 3),
-        "metrics": _finite(metrics),
-        "metrics_before_average": _finite(before),
+        "metrics": finite(metrics),
+        "metrics_before_average": finite(before),
         "digest": swarm.digest(),
         "participants": swarm.participants,
         **{key: status[key] for key in ("graph_changes", "exchanges", "bytes_sent", "bytes_received")},
     }
 
 
-def _finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
+def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
@@ -150,7 +154,7 @@ def _file_name(text: str) -> str:
 
 
 @contextlib.contextmanager
-def _history_writer(path: Path | None) -> Iterator[Callable[[dict[str, float]], None]]:
+def history_writer(path: Path | None) -> Iterator[Callable[[dict[str, float]], None]]:
     if path is None:
         yield lambda row: None
         return

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import importlib
 import re
-import runpy
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from peer.errors import UsageError
+from peer.loading import load, split_spec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-BUILT_IN = {"digits": "peer.tasks.digits:digits"}
+BUILT_IN = {
+    "digits": "peer.tasks.digits:digits",
+    "logistic": "peer.tasks.logistic:logistic",
+    "logistic-exact": "peer.tasks.logistic:logistic_exact",
+}
 
 
 @dataclass(frozen=True)
@@ -63,33 +65,15 @@ class Task:
 
 def task_name(spec: str) -> str:
     """Check the form of TASK, without importing anything, and return the default name of its run."""
-    source, _, function = BUILT_IN.get(spec, spec).rpartition(":")
-    if not source or not function.isidentifier():
-        raise UsageError(
-            f"unknown task {spec!r}: give {', '.join(BUILT_IN)}, file.py:function or module:function"
-        )
-    if source.endswith(".py") and not Path(source).is_file():
-        raise UsageError(f"task file {source} does not exist")
-    return function
+    return spec if spec in BUILT_IN else split_spec(spec, "task", BUILT_IN)[1]
 
 
 def build_task(spec: str, options: Options) -> Task:
     import torch
 
-    name, source = task_name(spec), BUILT_IN.get(spec, spec).rpartition(":")[0]
-    if source.endswith(".py"):
-        sys.path.insert(0, str(Path(source).resolve().parent))  # as when Python runs a script
-        namespace = runpy.run_path(source, run_name=Path(source).stem)
-    else:
-        sys.path.append(str(Path.cwd()))
-        try:
-            namespace = vars(importlib.import_module(source))
-        except ModuleNotFoundError as error:
-            raise UsageError(f"task {spec}: {error}") from None
-    if not callable(namespace.get(name)):
-        raise UsageError(f"task {spec}: {source} has no function {name}")
+    function = load(spec, "task", BUILT_IN)
     torch.manual_seed(options.seed)
-    task = namespace[name](options)
+    task = function(options)
     if not isinstance(task, Task):
-        raise UsageError(f"task {spec}: {name} must return a peer.tasks.Task, not {type(task).__name__}")
+        raise UsageError(f"task {spec} must return a peer.tasks.Task, not {type(task).__name__}")
     return task

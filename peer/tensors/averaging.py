@@ -18,7 +18,7 @@ from peer.tensors.raw import dtype_name, real
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
 
-KINDS = (np.dtype("<f4"), np.dtype("<f8"))
+KINDS: tuple[np.dtype[Any], ...] = (np.dtype("<f4"), np.dtype("<f8"))
 WORD = 1 << 32  # integers travel as two float64 words, so that no int64 is too large to be exact
 
 
@@ -75,6 +75,30 @@ class Bundle:
             with np.errstate(all="ignore"):
                 values = values * KINDS[kind].type(self.weight)
         return kind, values.data.cast("B") if len(values) else memoryview(b"")
+
+    def blend(
+        self, scale: float, others: Sequence[tuple[float, Sequence[bytes | memoryview]]]
+    ) -> float | None:
+        """x <- scale x + the sum of weight (theirs - x). Returns the RMS of those differences."""
+        results, squares, count = [], 0.0, 0
+        for index in range(self.pieces):
+            kind, payload = self.read(index)
+            own = np.frombuffer(payload, KINDS[kind])
+            result = own * KINDS[kind].type(scale)
+            for weight, payloads in others:
+                if len(payloads) != self.pieces or len(payloads[index]) != len(payload):
+                    raise PeerError("a peer sent a piece of the wrong size")
+                with np.errstate(all="ignore"):
+                    difference = np.frombuffer(payloads[index], KINDS[kind]) - own
+                    squares, count = (
+                        squares + float(np.einsum("i,i", difference, difference)),
+                        count + len(own),
+                    )
+                    difference *= KINDS[kind].type(weight)
+                    result += difference
+            results.append(result.view(np.uint8).data)
+        self.fill(results)
+        return math.sqrt(squares / count) if count else None
 
     def fill(self, payloads: Sequence[bytes | memoryview]) -> None:
         pieces = [(list(self._runs[kind].piece(start)), KINDS[kind]) for kind, start in self._pieces]

@@ -86,6 +86,36 @@ class Replica:
                         _land(slot.name, target, self._waiting[slot.start : slot.stop].view(target.shape))
             self._unlanded.clear()
 
+    def write(self, values: Tensor) -> None:
+        """Set the whole vector. For the training thread."""
+        with self.lock:
+            for slot in self._slots:
+                target = real(slot.get())
+                wanted = values[slot.start : slot.stop].view(target.shape)
+                target.copy_(wanted)
+                if target.dtype != self.dtype:  # what rounding drops is kept for later
+                    torch.sub(
+                        wanted,
+                        target.to(self.device),
+                        out=self._waiting[slot.start : slot.stop].view(target.shape),
+                    )
+
+    def read_gradient(self) -> Tensor:
+        """Laid out as the weights are, with zeros for buffers and for weights that have none."""
+        values = torch.zeros_like(self._waiting)
+        for name, weight in self.manifest.weights.items():
+            if (gradient := weight.grad) is not None:
+                slot = self._named[name]
+                values[slot.start : slot.stop] = real(gradient.to_dense()).reshape(-1)
+        return values
+
+    def write_gradient(self, values: Tensor) -> None:
+        for name, weight in self.manifest.weights.items():
+            if weight.grad is None or weight.grad.is_sparse:
+                weight.grad = torch.empty_like(weight)
+            slot, target = self._named[name], real(weight.grad)
+            target.copy_(values[slot.start : slot.stop].view(target.shape))
+
     def add_waiting(self, name: str, copy: Tensor) -> None:
         """Bring a copy of one of the model's tensors up to date."""
         if self._unlanded and (slot := self._named.get(name)):

@@ -61,12 +61,18 @@ class Collective:
         async def begin() -> bool:
             self._engine.check()
             self._calling = True
+            self._pause(True)
             return 0 < mark <= self._engine.stack.rounds.missed_mark
 
         try:
             yield None if threads.wait(begin()) else mark
         finally:
             self._calling = False
+            self._engine.host.soon(lambda: self._pause(False))
+
+    def _pause(self, paused: bool) -> None:
+        if self._driver.stepping:
+            self._driver.stepping.neighbourhood.lockstep.pause(paused)
 
     def _wait_until_fit(self, last: bool, deadline: float) -> None:
         """Models that were trained apart, or have blown up, must not go into a mean."""

@@ -2,9 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from peer import threads
+from peer.algorithms.base import Algorithm
 from peer.engine import Engine
 from peer.errors import UsageError
 from peer.protocol.partners import Adoption
@@ -12,6 +14,7 @@ from peer.text import log
 from peer.training.checkpoints import Checkpoints
 from peer.training.marks import Marks
 from peer.training.schedule import Schedule
+from peer.training.stepping import Stepping
 from peer.training.trainee import Trainee
 from peer.wire.peer_pb2 import Count
 
@@ -33,6 +36,7 @@ class Driver:
         self.total_steps = 0
         self.training = False  # set once `join` has returned
         self.donor: str | None = None
+        self.stepping: Stepping | None = None  # under a lockstep algorithm
         self._schedule = schedule
         self._announced_end = False
         self._restart_counters()
@@ -53,14 +57,27 @@ class Driver:
 
         threads.wait(publish())
 
+    def before_step(self, has_closure: bool) -> None:
+        trainee, stepping = self.trainee, self.stepping
+        if stepping is None:
+            trainee.before_step(trainee.progress.update_scale(trainee.census.share))
+            return
+        if has_closure and type(stepping.algorithm).before_step is not Algorithm.before_step:
+            raise UsageError("this algorithm needs the gradient before the step: call step() with no closure")
+        if not trainee.in_step:
+            self._drive(stepping.before_step())
+        trainee.before_step(stepping.update_scale())
+
     def after_step(self) -> None:
         trainee = self.trainee
         if not trainee.end_step():
             return  # an optimizer that wraps its parent's step fires the hooks twice
         self.engine.check()
         trainee.count_step()
-        if limit := self.engine.settings.max_local_steps:
-            self._wait_for_exchange(limit)
+        if self.stepping:
+            self._drive(self.stepping.after_step())
+        else:
+            self._wait_for_exchange(self.engine.settings.max_local_steps)
         self.catch_up()
         self.follow_run()
         if trainee.progress.own_steps % CHECK_FROZEN_EVERY == 1:
@@ -76,6 +93,8 @@ class Driver:
 
     def follow_run(self) -> None:
         progress, reached, settings = self.trainee.progress, self.trainee.census.reached, self.engine.settings
+        if self.stepping:
+            reached = Count()  # a peer that is a few rounds behind takes those steps too
         # Mixing can lower the counters, but what the user sees never goes back.
         self.step = max(self.step, _whole(progress.step))
         self.total_steps = max(self.total_steps, _whole(progress.total))
@@ -130,14 +149,15 @@ class Driver:
             log.warning("%s; this peer keeps its own", difference)
         self.trainee.differences.clear()
 
-    def _wait_for_exchange(self, limit: int) -> None:
+    def _drive(self, work: Coroutine[Any, Any, None]) -> None:
+        self.engine.drive(work, give_up=lambda: self.trainee.offer or self.trainee.census.stopped)
+
+    def _wait_for_exchange(self, limit: int | None) -> None:
         trainee, gossip = self.trainee, self.trainee.gossip
-        while trainee.progress.own_steps - gossip.answered_at_step >= limit:
-            if not trainee.partners.live_edges or trainee.offer or trainee.census.stopped:
-                return
+        while trainee.must_wait(limit):
             self.engine.check()
             gossip.answered.clear()
-            if trainee.progress.own_steps - gossip.answered_at_step >= limit:
+            if trainee.must_wait(limit):
                 gossip.hurried = True
                 self.engine.host.soon(trainee.partners.pump)
                 gossip.answered.wait(REPEAT_HURRY)
@@ -145,6 +165,8 @@ class Driver:
     def _adopted(self, adoption: Adoption) -> None:
         self.donor, self._announced_end = adoption.donor, False
         self._restart_counters()
+        if self.stepping:
+            self.engine.host.soon(self.stepping.neighbourhood.lockstep.leave_epoch)
         if self.training:
             log.info(
                 "took the weights of %s at step %d: %s", adoption.donor, self.step, adoption.reason.value

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -13,16 +13,19 @@ from peer.address import Listen
 from peer.algorithms.pacing import Policy
 from peer.engine import DISCOVERY_WINDOW, Engine, new_name
 from peer.errors import UsageError
+from peer.neighbourhood import Neighbourhood
 from peer.protocol.stack import Stack
 from peer.settings import Settings, load_settings
 from peer.tensors.manifest import Manifest
 from peer.text import listing, log, show_log
 from peer.training import guards
 from peer.training.checkpoints import Checkpoints, Stateful
+from peer.training.choosing import choose
 from peer.training.collective import Collective
 from peer.training.driver import Driver
 from peer.training.folder import StateFolder
 from peer.training.schedule import Schedule
+from peer.training.stepping import Stepping
 from peer.training.swarm import Swarm
 from peer.training.trainee import Trainee
 from peer.wire.peer_pb2 import TRAINING, Record
@@ -61,7 +64,9 @@ def join_with(
     with contextlib.ExitStack() as cleanup:
         if folder:
             cleanup.callback(folder.close)
-        trainee = _make_trainee(model, optimizer, settings)
+        choice = choose(settings)
+        settings = choice.layout.completed_settings()
+        trainee = make_trainee(model, optimizer, settings, choice.policy, time.monotonic, time.thread_time)
         if isinstance(scheduler_every, bool) or not isinstance(scheduler_every, int) or scheduler_every < 1:
             raise UsageError(f"scheduler_every: should be a positive whole number, not {scheduler_every!r}")
         schedule = None
@@ -78,13 +83,17 @@ def join_with(
             checkpoints.ending = None
 
         name = settings.name or (folder.name(new_name()) if folder else new_name())
-        engine = Engine(settings, name, settings.algorithm, description)
+        engine = Engine(settings, name, choice.layout, choice.description, description)
         driver = Driver(engine, trainee, checkpoints, schedule)
         collective = Collective(driver)
 
         def extend(stack: Stack) -> None:
             trainee.attach(stack)
             stack.rounds.sits_out = collective.sits_out
+            if choice.lockstep:
+                engine.neighbourhood = Neighbourhood(stack, choice.layout)
+                algorithm = choice.lockstep(settings.local_steps or 1)
+                driver.stepping = Stepping(trainee, algorithm, engine.neighbourhood)
 
         engine.start(Record(origin=trainee.origin), extend)
         cleanup.callback(engine.close, linger=False)
@@ -93,6 +102,11 @@ def join_with(
             driver.wait(arrival.is_complete, arrival.describe)
         trainee.begun = True
         driver.publish(role=TRAINING)
+        if driver.stepping and trainee.newcomer:
+            # Peers that start together take their first round together.
+            driver.wait(
+                lambda: not trainee.census.joining, lambda: f"{listing(trainee.census.joining)} to start"
+            )
         driver.training = True
         driver.follow_run()
         _say_how_it_began(driver)
@@ -100,7 +114,11 @@ def join_with(
         if schedule:
             schedule.take_over()
             cleanup.callback(schedule.give_back)
-        cleanup.enter_context(optimizer.register_step_pre_hook(lambda *_: trainee.before_step()))
+
+        def before_step(_: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            driver.before_step(has_closure=any(arguments[1:]) or bool(keywords.get("closure")))
+
+        cleanup.enter_context(optimizer.register_step_pre_hook(before_step))
         cleanup.enter_context(optimizer.register_step_post_hook(lambda *_: driver.after_step()))
         return Swarm(driver, collective, cleanup.pop_all())
 
@@ -146,12 +164,18 @@ class _Arrival:
         return max(self._engine.settings.min_peers - len(self._engine.members), 0)
 
 
-def _make_trainee(model: nn.Module, optimizer: Optimizer, settings: Settings) -> Trainee:
+def make_trainee(
+    model: nn.Module,
+    optimizer: Optimizer,
+    settings: Settings,
+    policy: Policy,
+    clock: Callable[[], float],
+    work_clock: Callable[[], float],
+) -> Trainee:
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise UsageError("join takes a torch.nn.Module and then its torch.optim optimizer")
-    policy = Policy(settings.codec, settings.local_steps or 1, settings.max_bandwidth)
     compared = {name: str(getattr(settings, name)) for name in COMPARED_SETTINGS}
-    return Trainee(Manifest(model, optimizer), optimizer, policy, time.monotonic, time.thread_time, compared)
+    return Trainee(Manifest(model, optimizer), optimizer, policy, clock, work_clock, compared)
 
 
 def _is_finished(checkpoints: Checkpoints, trainee: Trainee, settings: Settings) -> bool:

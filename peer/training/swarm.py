@@ -176,6 +176,7 @@ class Swarm(Member):
         self._trainee.end_step()
         driver.check_frozen()
         driver.publish(role=DONE)
+        self._engine.stand_aside()
         self.participants = self._collective.agree(last=True, timeout=timeout)
         if progress.step > FAR_AHEAD * finished_at + 20:
             log.warning(
@@ -210,6 +211,7 @@ class Swarm(Member):
         return Pulse(
             step=self.step,
             own_steps=self._trainee.progress.own_steps,
-            exchanges=self._trainee.gossip.exchanges,
+            exchanges=self._trainee.exchanges,
+            disagreement=self._trainee.disagreement,
             metrics=self._metrics,
         )

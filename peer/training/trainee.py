@@ -43,11 +43,14 @@ class Trainee:
         self.replica = Replica(manifest)
         self.progress = Progress(clock)
         self.gossip = Gossip(self.replica, self.progress, policy, work_clock)
-        self.gossip.on_mixed = self._note_shared
+        self.gossip.on_mixed = self.note_exchange
         # Peers that begin from the same weights share an origin, and need no transfer.
         self.origin = digest(manifest.shared().values())
         self.newcomer = True
         self.begun = False
+        self.exchanges = 0
+        self.disagreement: float | None = None  # RMS difference from a neighbour, at the last exchange
+        self.heard_peak = 0.0  # the neighbours' largest weight, under a lockstep algorithm
         self.intact = True  # false while the state is half replaced
         self.offer: tuple[Adoption, Callable[[], None]] | None = None
         self.trained_seconds = 0.0  # since this peer last took another's weights
@@ -64,7 +67,7 @@ class Trainee:
         self._clock = clock
         self._stepped_at: float | None = None
         self._shared_with: dict[str, float] = {}
-        self._in_step = False
+        self.in_step = False
         self._after_step: list[Callable[[], None]] = []
         self._snapshot: Callable[[], Any] = lambda: None
 
@@ -76,16 +79,16 @@ class Trainee:
 
     # On the training thread.
 
-    def before_step(self) -> None:
+    def before_step(self, scale: float) -> None:
         with self.replica.lock:
-            self._in_step = True
-        self._scale.apply(self.progress.update_scale(self.census.share))
+            self.in_step = True
+        self._scale.apply(scale)
 
     def end_step(self) -> bool:
         """Close a step, even one that raised. False if none was open."""
         self._scale.undo()
         with self.replica.lock:
-            was_open, self._in_step = self._in_step, False
+            was_open, self.in_step = self.in_step, False
             jobs, self._after_step = self._after_step, []
         for job in jobs:
             job()
@@ -99,6 +102,11 @@ class Trainee:
         if self.gossip.starved and self.gossip.has_turn():
             self.gossip.starved = False
             self._host.soon(self.partners.pump)
+
+    def must_wait(self, max_local_steps: int | None) -> bool:
+        """Whether so many steps have passed without an exchange, while there is a neighbour to wait for."""
+        overdue = self.progress.own_steps - self.gossip.answered_at_step >= (max_local_steps or math.inf)
+        return overdue and bool(self.partners.live_edges) and not (self.offer or self.census.stopped)
 
     def take_offer(self, before: Callable[[Adoption, float], bool]) -> Adoption | None:
         """Adopt the downloaded state, if any. `before` gets the seconds of work at stake, and may veto."""
@@ -161,9 +169,8 @@ class Trainee:
 
     def is_sound(self) -> bool:
         """Whether the weights are finite, and of a size with the neighbours'."""
-        return not absurd(
-            self.replica.peak(), max((e.their_peak for e in self.gossip.edges), default=math.inf)
-        )
+        beside = max((edge.their_peak for edge in self.gossip.edges), default=math.inf)
+        return not absurd(self.replica.peak(), max(beside, self.heard_peak))
 
     # On the protocol's thread, or as its work.
 
@@ -203,7 +210,7 @@ class Trainee:
 
         def take_between_steps() -> None:
             with self.replica.lock:
-                if self._in_step:
+                if self.in_step:
                     self._after_step.append(take)
                 else:
                     take()
@@ -235,7 +242,10 @@ class Trainee:
         except MALFORMED as error:
             raise PeerError(f"the state is malformed: {error!r}") from None
 
-    def _note_shared(self, name: str) -> None:
+    def note_exchange(self, name: str, disagreement: float | None) -> None:
+        self.exchanges += 1
+        if disagreement is not None:
+            self.disagreement = disagreement
         self.shared_seconds = self._shared_with[name] = self.trained_seconds
         if len(self._shared_with) > MOST_PARTNERS_REMEMBERED:
             self._shared_with = dict(list(self._shared_with.items())[1:])

@@ -50,7 +50,7 @@ class ProbeReply(_message.Message):
     def __init__(self, padding: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., dialled_back: _Optional[str] = ..., dial_back_failure: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("more", "hello", "welcome", "goodbye", "heartbeat", "records", "standing", "piece", "greeting", "half", "edge_gone", "state_request", "state_chunk")
+    __slots__ = ("more", "hello", "welcome", "goodbye", "heartbeat", "records", "standing", "piece", "greeting", "half", "edge_gone", "state_request", "state_chunk", "epoch", "fence", "fence_seen", "share")
     MORE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,10 @@ class Frame(_message.Message):
     EDGE_GONE_FIELD_NUMBER: _ClassVar[int]
     STATE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     STATE_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    FENCE_SEEN_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
     more: int
     hello: Hello
     welcome: Welcome
@@ -77,7 +81,11 @@ class Frame(_message.Message):
     edge_gone: EdgeGone
     state_request: StateRequest
     state_chunk: StateChunk
-    def __init__(self, more: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., half: _Optional[_Union[Half, _Mapping]] = ..., edge_gone: _Optional[_Union[EdgeGone, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., state_chunk: _Optional[_Union[StateChunk, _Mapping]] = ...) -> None: ...
+    epoch: Epoch
+    fence: Fence
+    fence_seen: FenceSeen
+    share: Share
+    def __init__(self, more: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., half: _Optional[_Union[Half, _Mapping]] = ..., edge_gone: _Optional[_Union[EdgeGone, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., state_chunk: _Optional[_Union[StateChunk, _Mapping]] = ..., epoch: _Optional[_Union[Epoch, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., fence_seen: _Optional[_Union[FenceSeen, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "token", "id", "name", "run", "algorithm", "manifest", "dialled")
@@ -136,7 +144,7 @@ class Count(_message.Message):
     def __init__(self, step: _Optional[float] = ..., total: _Optional[float] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("id", "version", "name", "addresses", "links", "chosen", "role", "origin", "weight", "reached", "stopped")
+    __slots__ = ("id", "version", "name", "addresses", "links", "chosen", "role", "origin", "weight", "reached", "stopped", "aside")
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +156,7 @@ class Record(_message.Message):
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     REACHED_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
+    ASIDE_FIELD_NUMBER: _ClassVar[int]
     id: int
     version: int
     name: str
@@ -159,7 +168,8 @@ class Record(_message.Message):
     weight: float
     reached: Count
     stopped: bool
-    def __init__(self, id: _Optional[int] = ..., version: _Optional[int] = ..., name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., links: _Optional[_Iterable[int]] = ..., chosen: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[Role, str]] = ..., origin: _Optional[bytes] = ..., weight: _Optional[float] = ..., reached: _Optional[_Union[Count, _Mapping]] = ..., stopped: bool = ...) -> None: ...
+    aside: bool
+    def __init__(self, id: _Optional[int] = ..., version: _Optional[int] = ..., name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., links: _Optional[_Iterable[int]] = ..., chosen: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[Role, str]] = ..., origin: _Optional[bytes] = ..., weight: _Optional[float] = ..., reached: _Optional[_Union[Count, _Mapping]] = ..., stopped: bool = ..., aside: bool = ...) -> None: ...
 
 class Records(_message.Message):
     __slots__ = ("records",)
@@ -168,7 +178,7 @@ class Records(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Pulse(_message.Message):
-    __slots__ = ("id", "beat", "step", "bytes_sent", "bytes_received", "exchanges", "metrics", "own_steps")
+    __slots__ = ("id", "beat", "step", "bytes_sent", "bytes_received", "exchanges", "metrics", "own_steps", "disagreement")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +194,7 @@ class Pulse(_message.Message):
     EXCHANGES_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     OWN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DISAGREEMENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     beat: int
     step: int
@@ -192,7 +203,8 @@ class Pulse(_message.Message):
     exchanges: int
     metrics: _containers.ScalarMap[str, float]
     own_steps: int
-    def __init__(self, id: _Optional[int] = ..., beat: _Optional[int] = ..., step: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., exchanges: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., own_steps: _Optional[int] = ...) -> None: ...
+    disagreement: float
+    def __init__(self, id: _Optional[int] = ..., beat: _Optional[int] = ..., step: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., exchanges: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., own_steps: _Optional[int] = ..., disagreement: _Optional[float] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("sent_at", "echo", "digest", "pulses")
@@ -351,3 +363,51 @@ class StateChunk(_message.Message):
     end: Summary
     failed: bool
     def __init__(self, transfer: _Optional[int] = ..., size: _Optional[int] = ..., end: _Optional[_Union[Summary, _Mapping]] = ..., failed: bool = ...) -> None: ...
+
+class Epoch(_message.Message):
+    __slots__ = ("counter", "members", "names", "fallback", "edges")
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    counter: int
+    members: _containers.RepeatedScalarFieldContainer[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    fallback: bool
+    edges: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, counter: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[str]] = ..., fallback: bool = ..., edges: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Fence(_message.Message):
+    __slots__ = ("rank", "paused_in", "confirm")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_IN_FIELD_NUMBER: _ClassVar[int]
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    rank: _containers.RepeatedScalarFieldContainer[int]
+    paused_in: int
+    confirm: bool
+    def __init__(self, rank: _Optional[_Iterable[int]] = ..., paused_in: _Optional[int] = ..., confirm: bool = ...) -> None: ...
+
+class FenceSeen(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("epoch", "counter", "number", "pieces", "signature", "count", "speed", "peak")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SPEED_FIELD_NUMBER: _ClassVar[int]
+    PEAK_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    counter: int
+    number: int
+    pieces: int
+    signature: bytes
+    count: Count
+    speed: float
+    peak: float
+    def __init__(self, epoch: _Optional[int] = ..., counter: _Optional[int] = ..., number: _Optional[int] = ..., pieces: _Optional[int] = ..., signature: _Optional[bytes] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., speed: _Optional[float] = ..., peak: _Optional[float] = ...) -> None: ...

@@ -1,5 +1,6 @@
 """python -m peer.lab.simulator FIRST [COUNT]: run seeded fault schedules, or replay one with its log."""
 
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -25,6 +26,7 @@ def main(
     torch.set_num_threads(1)
     logging.basicConfig(stream=sys.stdout, format="        %(message)s")
     log.setLevel(logging.DEBUG if count == 1 else logging.CRITICAL)
+    gc.freeze()  # or each collection walks all of torch
     tallies = []
     for seed in range(first, first + count):
         try:

@@ -20,6 +20,8 @@ from peer.wire.peer_pb2 import TRAINING
 FAULTY_SECONDS = 4.0
 LONGEST_FAULT = 6.0  # longer than the silence that ends a link
 SETTLING_SECONDS = 90.0
+# Percent of schedules. Cost grows with the square of the size, and small swarms hit races as often.
+SIZES = {(2, 3): 58, (4, 5): 32, (6, 10): 8.5, (11, 32): 1.3, (33, 64): 0.2}
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,7 @@ class Simulation:
         self.world = World(seed)
         self._chance = chance = self.world.random
         self._trace = trace
-        least, most = chance.choices([(2, 5), (6, 10), (11, 32), (33, 64)], [80, 17, 2.6, 0.4])[0]
-        count = chance.randint(least, most)
+        count = chance.randint(*chance.choices(list(SIZES), list(SIZES.values()))[0])
         self._names = [f"p{index}" for index in range(peers or count)]
         latency = chance.choice([0.0005, 0.01, 0.05, 0.15])
         self._network = Network(
@@ -48,6 +49,7 @@ class Simulation:
         self._habits = Habits(
             chance.choice(["auto", *CODECS]), chance.choice([0.3, 1.0]), chance.choice([0.3, 1.0])
         )
+        self._habits.call_gap *= max(1, len(self._names) / 8)
         self._exchanges = Exchanges()
         self._averages = Averages(self._names)
         self._same_start = chance.random() < 0.5
@@ -151,13 +153,13 @@ class Simulation:
         return partial(self._network.unblock, pairs)
 
     def _settle(self) -> None:
-        """With the faults over, there must soon be one swarm with one model, and no exchange left half done."""
+        """With the faults over, there must soon be one swarm, one model, and no exchange half done."""
         subjects, names = list(self._subjects.values()), sorted(self._names)
 
         def expect(problem: Callable[[], object], what: str) -> None:
             if not self.world.run_until(lambda: not problem(), SETTLING_SECONDS):
                 raise Violation(f"after the faults, {what}: {problem()}")
-            self._trace(f"{self.world.now:7.3f} settled: not so that {what}")
+            self._trace(f"{self.world.now:7.3f} no longer true: {what}")
 
         def unlike() -> list[str]:
             first = subjects[0].weights()
