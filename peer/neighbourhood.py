@@ -97,7 +97,7 @@ class Neighbourhood:
         again: bool = False,
         fit: Callable[[int, Share], bool] = lambda *_: True,
     ) -> Round:
-        """One round, in place. A neighbour that is missed, or not `fit`, leaves its weight on the diagonal."""
+        """One round, in place. A neighbour that is missed or not `fit` leaves its weight on the diagonal."""
         self._rounds += not again
         row = self._rows[max(self._rounds - 1, 0) % len(self._rows)]
         if not (row.takes or row.gives):

@@ -347,7 +347,7 @@ def test_nodes_on_a_wrong_hypercube_or_another_topology_are_refused(nodes):
         with pytest.raises(peer.UsageError, match="power of two"):
             node.neighbor_average(torch.ones(1), timeout=20)
     with (
-        pytest.raises(peer.RefusedError, match="hypercube.*ring"),
+        pytest.raises(peer.RefusedError, match=r"hypercube.*ring"),
         peer.Node(run="test", topology="ring", peers=[swarm[0].address]) as node,
     ):
         node.wait_for(2, timeout=20)

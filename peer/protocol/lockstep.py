@@ -177,7 +177,8 @@ class Lockstep(Service):
             arrived = key in inbox and len(inbox[key][1]) >= inbox[key][0].pieces
             gone = remote in self._cut or self._has_left(remote, rank)
             verdict = self.gate(remote)
-            if remote in exchange.unsent and link and verdict and not gone:
+            # Its fence proves that it has this link too, and not the other of two that crossed.
+            if remote in exchange.unsent and link and remote in self._fences and verdict and not gone:
                 exchange.unsent.remove(remote)
                 self._send(link, exchange, rank)
             if arrived and (verdict or gone) and (gone or remote not in exchange.unsent):
