@@ -51,8 +51,8 @@ def test_twelve_peers_agree_exactly_after_five_finite_time_rounds(nodes):
 
 
 def test_peers_learn_a_sequence_over_their_own_links(nodes):
-    learned = errors_by_round(nodes(4, topology="path", sequence="learned-by-peers", tau=3), 6)
-    assert learned[-1] < errors_by_round(nodes(4, topology="path"), 6)[-1] / 3
+    learned = errors_by_round(nodes(6, topology="ring", sequence="learned-by-peers", tau=3), 6)
+    assert learned[-1] < errors_by_round(nodes(6, topology="ring"), 6)[-1] / 3
 
 
 def test_tensors_travel_on_the_topologys_edges_only(nodes):

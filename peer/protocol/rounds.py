@@ -16,9 +16,10 @@ from peer.protocol.mesh import Mesh
 from peer.protocol.overlay import Overlay
 from peer.protocol.ports import Link, Payload, Service
 from peer.protocol.reduction import Combine, Contribution, Part, Reduction, attempt_key
+from peer.text import listing
 from peer.wire.peer_pb2 import Attempt, Frame, Outcome, Piece, Standing
 
-AWAIT_RELINK = 3.0  # for a fellow that is live, but reachable only through peers outside the round
+AWAIT_RELINK = 10.0  # for a fellow that is live, but reachable only through peers outside the round
 KEEP_RESULT = 10.0  # after all neighbours have it, in case a survivor links to us late
 
 
@@ -304,8 +305,13 @@ class Rounds(Service):
         if reduction is None or reduction.entered or self._endings():
             return False
         attempt = reduction.attempt
-        if self._left_out() and self._mesh.host.now() - self._adopted_at < AWAIT_RELINK:
-            return False
+        if left_out := self._left_out():
+            if self._mesh.host.now() - self._adopted_at < AWAIT_RELINK:
+                return False
+            # Going on could give two live peers different results.
+            names = listing(map(self._mesh.membership.name_of, left_out))
+            self._fail(f"lost the link to {names} in mid-round, and cannot make another, though it is live")
+            return True
         if call is None and not self.sits_out(attempt):
             return False
         if call is None or call.last != attempt.last:

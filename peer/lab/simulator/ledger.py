@@ -71,10 +71,11 @@ class Entry:
     """One call of `average`."""
 
     name: str
+    peer: int
     weight: float
     values: Vector
     result: bytes | None = None
-    lost: set[str] = field(default_factory=set)  # peers that were out of the caller's view meanwhile
+    in_view: set[int] = field(default_factory=set)  # the peers that the caller saw all along
     fellows: list["Entry"] = field(default_factory=list)
 
 
@@ -86,10 +87,10 @@ class Averages:
         self._slots = {name: slot for slot, name in enumerate(names)}
         self._entries: list[Entry] = []
 
-    def enter(self, name: str, weight: float, noise: Vector) -> Entry:
+    def enter(self, name: str, peer: int, weight: float, noise: Vector) -> Entry:
         serials = np.zeros(len(self._slots))
         serials[self._slots[name]] = (len(self._entries) + 1) / weight
-        self._entries.append(Entry(name, weight, np.concatenate([serials, noise])))
+        self._entries.append(Entry(name, peer, weight, np.concatenate([serials, noise])))
         return self._entries[-1]
 
     def returned(self, entry: Entry, mean: Vector, weight: float, participants: list[str]) -> None:
@@ -107,7 +108,7 @@ class Averages:
     def check_agreement(self) -> None:
         for entry in self._entries:
             for other in entry.fellows:
-                connected = other.name not in entry.lost and entry.name not in other.lost
+                connected = other.peer in entry.in_view and entry.peer in other.in_view
                 if connected and other.result not in (None, entry.result):
                     raise Violation(
                         f"{entry.name} and {other.name} stayed connected and got different averages"

@@ -96,7 +96,7 @@ class Subject(VirtualPeer, Service):
 
     def view_changed(self) -> None:
         if self.call:
-            self.call[1].lost.update(self._network.machines.keys() - self.members)
+            self.call[1].in_view &= self.stack.membership.members.keys()
 
     def _later(self, usual: float, callback: Callable[[], None]) -> None:
         self.host.later(usual * self.host.random.uniform(0.5, 1.5), callback)
@@ -130,7 +130,9 @@ class Subject(VirtualPeer, Service):
         if not self._habits.calling:
             return
         chance = self.host.random
-        entry = self._averages.enter(self.name, chance.choice([1.0, 2.0]), self._noise.standard_normal(12))
+        entry = self._averages.enter(
+            self.name, self.stack.mesh.id, chance.choice([1.0, 2.0]), self._noise.standard_normal(12)
+        )
         tensor = torch.from_numpy(entry.values.copy())
         bundle = Bundle(tensor, entry.weight, PIECE_BYTES)
 
@@ -152,7 +154,7 @@ class Subject(VirtualPeer, Service):
 
         call = Call(bundle, done)
         self.call = (call, entry)
-        self.view_changed()
+        entry.in_view = set(self.stack.membership.members)
         if chance.random() < 0.1:
             self.host.later(chance.uniform(0.0, 3.0), time_out)
         self.stack.rounds.call(call)
