@@ -59,7 +59,7 @@ def recovery(trial: Trial) -> str:
         if "took" in line
     )
     back = next(sample.seconds for sample in after if sample.peer == 1 and sample.status["step"] > healed)
-    return f"; training again within {back - struck:.2f} s, the others' accuracy never below {others:.3f}"
+    return f"; training again within {back - struck:.2f} s, the others never below {others:.3f}"
 
 
 def main(names: list[str]) -> int:

@@ -1,5 +1,6 @@
 """What a death or a freeze costs the others, in a `peer.join` loop on the defaults."""
 
+import itertools
 import multiprocessing
 import os
 import secrets
@@ -62,12 +63,13 @@ def trial(victim: int, number: signal.Signals) -> None:
     finally:
         for process in processes:
             process.kill()
-    gaps = [after[0] - before[0] for log in logs for before, after in zip(log, log[1:], strict=False)]
+    gaps = [after[0] - before[0] for log in logs for before, after in itertools.pairwise(log)]
     noticed = max(next(at for at, members in log if members < PEERS) for log in logs) - struck
     assert all(step > 0 for _, step in joins[1:]), "a joiner did not get the run's state"
     print(
         f"{number.name} peer {victim}: longest step +{1000 * (max(gaps) - statistics.median(gaps)):.0f} ms, "
-        f"out of members after {noticed:.2f} s; slowest join {max(seconds for seconds, _ in joins[1:]):.2f} s",
+        f"out of members after {noticed:.2f} s; "
+        f"slowest join {max(seconds for seconds, _ in joins[1:]):.2f} s",
         flush=True,
     )
 
