@@ -75,7 +75,8 @@ def main(names: list[str]) -> int:
             metrics, rates = outcome["peers"][0]["metrics"], step_rates(trial)
             shown = rates if len(rates) <= 4 else [min(rates), max(rates)]
             print(
-                f"{name}: {'FAILED ' + ', '.join(failed) if failed else 'ok'}; accuracy {metrics['accuracy']:.3f} "
+                f"{name}: {'FAILED ' + ', '.join(failed) if failed else 'ok'}; "
+                f"accuracy {metrics['accuracy']:.3f} "
                 f"({metrics['last_classes']:.3f} on peer 3's classes); "
                 f"steps/s {' '.join(f'{rate:.1f}' for rate in shown)}; "
                 f"at most {longest_without_exchange(trial):.1f} s without an exchange"

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from peer import threads
-from peer.engine import DISCOVERY_WINDOW, Engine, new_name
+from peer.engine import Engine, new_name
 from peer.errors import PeerError, PeerTimeoutError
 from peer.layout import Layout
 from peer.neighbourhood import Neighbourhood, Round
+from peer.network.search import DISCOVERY_WINDOW
 from peer.protocol.rounds import Mean
 from peer.protocol.stack import Stack
 from peer.settings import load_settings
@@ -80,13 +81,13 @@ class _BaseNode(Member):
         def enough() -> bool:
             if len(engine.mesh.membership.members) >= count:
                 return True
-            engine.raise_if_refused()
+            engine.search.raise_if_refused()
             return False
 
         if not await engine.until(enough, timeout):
             raise PeerTimeoutError(
                 f"only {len(engine.members)} of {count} peers after {timeout:g} s "
-                f"({engine.describe_search()})"
+                f"({engine.search.describe()})"
             )
 
     async def _average(self, bundle: Bundle, timeout: float | None) -> Mean | None:
@@ -118,11 +119,13 @@ class _BaseNode(Member):
 
         def has_looked() -> bool:
             """A call straight after construction must not outrun the first dials."""
-            answers = [result is not None and bool(result.failure) for result in engine.unreached().values()]
+            answers = [
+                result is not None and bool(result.failure) for result in engine.search.listed().values()
+            ]
             return len(engine.mesh.membership.members) > 1 or all(answers)
 
-        await engine.until(has_looked, DISCOVERY_WINDOW - engine.age)
-        engine.raise_if_refused()
+        await engine.until(has_looked, DISCOVERY_WINDOW - engine.search.age)
+        engine.search.raise_if_refused()
 
 
 class Node(_BaseNode):

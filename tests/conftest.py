@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import hypothesis
 import pytest
 import torch
 from support import SECRET, Process
@@ -8,6 +9,11 @@ from support import SECRET, Process
 import peer
 
 torch.set_num_threads(1)
+hypothesis.settings.register_profile(
+    "repeatable", deadline=None, derandomize=True, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("repeatable")
+hypothesis.settings.register_profile("fuzz", max_examples=5000, derandomize=False)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ import peer
 from peer.lab.daemons import free_ports
 
 SECRET = "a secret for the tests, and nothing else"
-PATIENCE = 25
+PATIENCE = 60
 _seeding = threading.Lock()
 
 

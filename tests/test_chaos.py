@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import background, command, eventually, last_json
 
@@ -114,7 +114,6 @@ def test_a_bad_line_is_named(line):
         parse_scenario(f"# first\n{line}", "file")
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.lists(
         st.sampled_from([*MIXED.split(), "\n", "\nat", "->", "all", "from", "flags", "'"])

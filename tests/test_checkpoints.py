@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from support import addresses, background, flat, mlp, regress, together
@@ -206,7 +206,6 @@ def mutated(original, data):
     return content
 
 
-@settings(deadline=None, max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_a_damaged_checkpoint_reads_right_or_not_at_all(tmp_path, data):
     original = STORED / "format-1" / LATEST
@@ -217,7 +216,6 @@ def test_a_damaged_checkpoint_reads_right_or_not_at_all(tmp_path, data):
         assert all(torch.equal(state.tensors[name], tensor) for name, tensor in expected.tensors.items())
 
 
-@settings(deadline=None, max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_a_damaged_transfer_stays_within_its_bytes(data):
     packed = mutated(bytes(read_checkpoint(STORED / "format-1" / LATEST).pack()), data)

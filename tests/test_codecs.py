@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch import nn
@@ -55,7 +55,6 @@ def test_one_bit_carries_a_lone_spike():
     assert torch.equal(round_trip("int1", values), values)
 
 
-@settings(deadline=None)
 @given(
     st.sampled_from(QUANTISERS),
     arrays(np.float32, 2 * BLOCK, elements=st.floats(-(2.0**60), 2.0**60, width=32)),
@@ -82,7 +81,6 @@ def test_decoding_is_exact_arithmetic(name):
     assert np.array_equal(decoded.double().numpy(), (whole * steps[:, None] / (2 * BLOCK)).ravel())
 
 
-@settings(deadline=None)
 @given(st.sampled_from(list(CODECS)), st.data())
 def test_any_bytes_of_the_right_size_decode(name, data):
     size = CODECS[name].size(2 * BLOCK, torch.float32)

@@ -92,7 +92,7 @@ def test_a_full_swarm_says_so(nodes, monkeypatch, limit, value, cause):
     first, _ = nodes(2)
     monkeypatch.setattr(limits, limit, value)
     with peer.Node(run="test", peers=[first.address]) as third:
-        eventually(lambda: f"limit of {cause}" in third._engine.describe_search())
+        eventually(lambda: f"limit of {cause}" in third._engine.search.describe())
     assert first.members == ["n0", "n1"]
 
 
@@ -101,7 +101,7 @@ def test_a_closed_and_a_silent_port_have_their_own_messages(local):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         silent = f"127.0.0.1:{listener.getsockname()[1]}"
         with peer.Node(run="test", peers=[closed, silent]) as node:
-            eventually(lambda: f"{silent}: it did not answer in time" in node._engine.describe_search())
+            eventually(lambda: f"{silent}: it did not answer in time" in node._engine.search.describe())
             with pytest.raises(peer.PeerTimeoutError, match=f"{closed}: connection refused"):
                 node.wait_for(2, timeout=0)
 

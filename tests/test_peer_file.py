@@ -2,7 +2,7 @@ import os
 from contextlib import suppress
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from peer.address import Address
@@ -90,7 +90,6 @@ def test_files_that_cannot_be_peer_files(tmp_path):
 PIECES = ["a", "b", "b:1", "192.0.2.1", "[::1]", " ", "\n", "\r", ",", "->", "#", ":", ".", "%", "\0", "²"]
 
 
-@settings(deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.binary() | st.text() | st.lists(st.sampled_from(PIECES)).map("".join))
 def test_only_usage_errors_are_raised(read, content):
     with suppress(UsageError):

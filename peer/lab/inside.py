@@ -31,7 +31,7 @@ class _Saboteur:
         self.slowness = 1.0
         self.damage: float | None = None
         self._step_time = step_time
-        self._resumed_at = time.monotonic()
+        self._resumed_at = (time.monotonic(), time.thread_time())
 
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
         if (factor := self.damage) is not None:
@@ -41,9 +41,10 @@ class _Saboteur:
                     if weight.requires_grad:
                         weight.data.mul_(factor)
         if self.slowness > 1:
-            spent = time.monotonic() - self._resumed_at
-            time.sleep(min(max(spent, self._step_time) * self.slowness - spent, 60.0))
-        self._resumed_at = time.monotonic()
+            # Processor time, so that waiting for a busy machine is not multiplied too.
+            usual = max(time.thread_time() - self._resumed_at[1], self._step_time)
+            time.sleep(max(self._resumed_at[0] + usual * self.slowness - time.monotonic(), 0.0))
+        self._resumed_at = (time.monotonic(), time.thread_time())
 
     def obey(self, orders: Connection) -> None:
         try:

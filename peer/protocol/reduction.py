@@ -4,7 +4,6 @@ The root rotates by piece. One peer computes each piece, so all get the same bit
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from hashlib import blake2b
 from typing import Protocol
 
 from peer.errors import PeerError, ProtocolError
@@ -28,11 +27,6 @@ class Contribution(Protocol):
 
     def read(self, index: int) -> tuple[int, Payload]:
         """A piece's element kind, and its values times the weight."""
-
-
-def attempt_key(round_: int, attempt: Attempt) -> int:
-    content = round_.to_bytes(8, "big") + attempt.SerializeToString(deterministic=True)
-    return int.from_bytes(blake2b(content, digest_size=8).digest(), "big")
 
 
 class Reduction:

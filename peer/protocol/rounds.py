@@ -6,16 +6,16 @@ A lost link starts a greater attempt among the survivors. If any of them already
 enters that attempt and hands the result over instead, so a round cannot end in two ways.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from peer.errors import PeerError, ProtocolError
-from peer.protocol.membership import reachable
+from peer.protocol.attempts import NO_RANK, Rank, rank_of, reach, with_members
 from peer.protocol.mesh import Mesh
 from peer.protocol.overlay import Overlay
 from peer.protocol.ports import Link, Payload, Service
-from peer.protocol.reduction import Combine, Contribution, Part, Reduction, attempt_key
+from peer.protocol.reduction import Combine, Contribution, Part, Reduction
 from peer.text import listing
 from peer.wire.peer_pb2 import Attempt, Frame, Outcome, Piece, Standing
 
@@ -57,14 +57,14 @@ class Rounds(Service):
         self._attempt: Attempt | None = None
         self._adopted_at = 0.0
         self._dropped: set[int] = set()
-        self._rank = (-1, 0, 0)
+        self._rank = NO_RANK
         self._reduction: Reduction | None = None  # of the attempt, if we are in it
         self._entered: dict[int, tuple[Reduction, Call | None]] = {}
         self._call: Call | None = None
         self._owed_failure = ""
         self._outcome: Outcome | None = None
         self._result: _Result | None = None
-        self._standings: dict[int, tuple[Standing, tuple[int, int, int]]] = {}
+        self._standings: dict[int, tuple[Standing, Rank]] = {}
         self._early: dict[int, list[Part]] = {}  # pieces that outran their attempt
         mesh.add(self)
 
@@ -147,7 +147,7 @@ class Rounds(Service):
         size = len(attempt.members)
         if len(attempt.names) != size or len(attempt.edges) % 2 or any(end >= size for end in attempt.edges):
             raise ProtocolError("it proposed a malformed round")
-        rank = _rank(standing.round, attempt) if standing.HasField("attempt") else (-1, 0, 0)
+        rank = rank_of(standing.round, attempt) if standing.HasField("attempt") else NO_RANK
         self._standings[link.remote] = (standing, rank)
         self.reconsider()
 
@@ -226,7 +226,7 @@ class Rounds(Service):
             return False
         proposal.number = attempt.number + 1 if attempt else 0
         proposal.past[:] = sorted({*(attempt.past if attempt else ()), *self._past()})
-        self._adopt(self._with_members(proposal))
+        self._adopt(with_members(proposal, self._mesh.membership, self._overlay))
         return True
 
     def _past(self) -> set[int]:
@@ -242,47 +242,17 @@ class Rounds(Service):
             or not self._past().isdisjoint(attempt.members)
         ):
             return True
-        left_out = self._left_out()
-        return bool(left_out) and not left_out.isdisjoint(
-            self._reach(self._mesh.membership.linked_to, attempt)
-        )
+        left_out, membership = self._left_out(), self._mesh.membership
+        return bool(left_out) and not left_out.isdisjoint(reach(membership, membership.linked_to, attempt))
 
     def _left_out(self) -> set[int]:
         """Live peers that are not in this attempt, but in an earlier one that has our data."""
         return {peer for peer in self._dropped if peer in self._mesh.membership.members}
 
-    def _reach(self, links: Callable[[int], Iterable[int]], attempt: Attempt) -> dict[int, list[int]]:
-        """The graph of the peers that an attempt can have."""
-        me, past, graph = self._mesh.id, set(attempt.past), {}
-
-        def neighbours(peer: int) -> list[int]:
-            graph[peer] = [other for other in links(peer) if other not in past]
-            return graph[peer]
-
-        self._mesh.membership.flush()
-        reachable(me, neighbours)
-        return graph
-
-    def _with_members(self, attempt: Attempt) -> Attempt:
-        membership = self._mesh.membership
-        graph, sparse = (
-            self._reach(membership.linked_to, attempt),
-            self._reach(self._overlay.chosen_links, attempt),
-        )
-        if len(sparse) == len(graph):
-            graph = sparse  # spare links stay idle, so that they can be closed
-        members = sorted(graph)
-        place = {peer: index for index, peer in enumerate(members)}
-        pairs = sorted((place[one], place[other]) for one in members for other in graph[one] if one < other)
-        attempt.members[:] = members
-        attempt.names[:] = [membership.members[peer].name for peer in members]
-        attempt.edges[:] = [end for pair in pairs for end in pair]
-        return attempt
-
     def _adopt(self, attempt: Attempt) -> None:
         if self._reduction:
             self._reduction.abandon()
-        self._attempt, self._rank, self._reduction = attempt, _rank(self._round, attempt), None
+        self._attempt, self._rank, self._reduction = attempt, rank_of(self._round, attempt), None
         self._adopted_at = self._mesh.host.now()
         fellows = {peer for reduction, _ in self._entered.values() for peer in reduction.attempt.members}
         self._dropped = fellows - {*attempt.members, *attempt.past}
@@ -361,7 +331,7 @@ class Rounds(Service):
     def _advance(self, round_: int) -> None:
         if self._reduction:
             self._reduction.abandon()
-        self._round, self._attempt, self._rank, self._reduction = round_, None, (-1, 0, 0), None
+        self._round, self._attempt, self._rank, self._reduction = round_, None, NO_RANK, None
         self._entered = {}
         self._announce()
 
@@ -379,14 +349,10 @@ class Rounds(Service):
             stranded = standing.round == outcome.round and self._took_part(remote, result)
             if (
                 stranded
-                and rank > _rank(outcome.round, result.reduction.attempt)
+                and rank > rank_of(outcome.round, result.reduction.attempt)
                 and link not in result.handed_to
             ):
                 result.handed_to.add(link)
                 link.stream(
                     (Frame(piece=piece), payload) for piece, payload in result.reduction.means.values()
                 )
-
-
-def _rank(round_: int, attempt: Attempt) -> tuple[int, int, int]:
-    return attempt.number, len(attempt.members), attempt_key(round_, attempt)

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 
 from peer.errors import PeerError, UsageError
 from peer.settings import Settings
+from peer.status import finite
 from peer.tasks.task import Shard, Task
 from peer.text import byte_size, describe_metrics, log
 from peer.training.folder import FolderInUseError, StateFolder, user_state_path
@@ -120,10 +120,6 @@ def run_task(
         "participants": swarm.participants,
         **{key: status[key] for key in ("graph_changes", "exchanges", "bytes_sent", "bytes_received")},
     }
-
-
-def finite(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def _share_done(swarm: Swarm, settings: Settings) -> float:

@@ -11,9 +11,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peer.address import Listen
 from peer.algorithms.pacing import Policy
-from peer.engine import DISCOVERY_WINDOW, Engine, new_name
+from peer.engine import Engine, new_name
 from peer.errors import UsageError
 from peer.neighbourhood import Neighbourhood
+from peer.network.search import DISCOVERY_WINDOW
 from peer.protocol.stack import Stack
 from peer.settings import Settings, load_settings
 from peer.tensors.manifest import Manifest
@@ -133,27 +134,27 @@ class _Arrival:
 
     def is_complete(self) -> bool:
         engine, settings = self._engine, self._engine.settings
-        engine.raise_if_refused()
+        engine.search.raise_if_refused()
         if self._lacking():
             return False
         if len(engine.members) > 1:
             return self._trainee.holds_run_state(engine.stack.overlay.complete)
-        if engine.mesh.links or engine.name_is_taken:
+        if engine.mesh.links or engine.search.name_is_taken:
             return False
-        if engine.unreached() and not self._has_state():
+        if engine.search.listed() and not self._has_state():
             return False
         may_be_found = settings.mdns or settings.peers or settings.peers_file or self._resumed
-        return not may_be_found or engine.age >= DISCOVERY_WINDOW
+        return not may_be_found or engine.search.age >= DISCOVERY_WINDOW
 
     def describe(self) -> str:
         engine = self._engine
         if self._trainee.partners.adopting:
             return "the run's state to download"
         if lacking := self._lacking():
-            return f"{lacking} more of {engine.settings.min_peers} peers ({engine.describe_search()})"
+            return f"{lacking} more of {engine.settings.min_peers} peers ({engine.search.describe()})"
         if len(engine.members) > 1:
             return f"{listing(engine.members)} to agree on one model"
-        return f"a listed peer ({engine.describe_search()})"
+        return f"a listed peer ({engine.search.describe()})"
 
     def _has_state(self) -> bool:
         return self._trainee.progress.total > 0
@@ -189,7 +190,7 @@ def _say_how_it_began(driver: Driver) -> None:
     engine = driver.engine
     run, name, others = engine.identity.run, engine.identity.name, engine.members
     others.remove(name)
-    company = f"with {listing(others)}" if others else f"alone ({engine.describe_search()})"
+    company = f"with {listing(others)}" if others else f"alone ({engine.search.describe()})"
     if driver.checkpoints.ending:
         log.info("run '%s' has already finished, at step %d; `fresh` starts it again", run, driver.step)
     elif driver.donor and driver.marks.skipped_to:

@@ -11,7 +11,8 @@ from peer.lab.simulator.world import World
 from peer.neighbourhood import Neighbourhood, Wait
 from peer.protocol.rounds import Call, Mean
 from peer.settings import Settings
-from peer.tasks.runner import Stepper, evaluate, finite
+from peer.status import finite
+from peer.tasks.runner import Stepper, evaluate
 from peer.tasks.task import Task
 from peer.tensors.averaging import Bundle
 from peer.tensors.raw import digest
