@@ -99,18 +99,18 @@ class Scenario:
 def parse_scenario(text: str, source: str = "scenario", **overrides: object) -> Scenario:
     """`overrides` replace the file's task, peers, steps or step_time."""
     scenario = Scenario()
-    lines = [
-        (number, line.strip()) for number, raw in enumerate(text.splitlines(), 1) if (line := _content(raw))
-    ]
+    lines = [(number, line) for number, raw in enumerate(text.splitlines(), 1) if (line := _content(raw))]
+    if not lines:
+        raise UsageError(f"{source} is empty")
     if len(lines) > MOST_FAULTS:
         raise UsageError(f"{source} is over the limit of {MOST_FAULTS} lines")
     # Faults come second, because they are checked against the number of peers.
     for faults in (False, True):
         for number, line in lines:
-            keyword, _, rest = line.expandtabs(1).partition(" ")
+            keyword, _, rest = line.partition(" ")
             try:
                 if (keyword.lower() == "at") == faults:
-                    _read_line(scenario, keyword.lower().removesuffix(":"), rest.strip())
+                    _read_line(scenario, keyword.lower().removesuffix(":"), rest)
             except (UsageError, ValueError) as error:
                 raise UsageError(f"{source}, line {number}: {error}") from None
         for name, value in overrides.items():
@@ -149,7 +149,7 @@ def random_faults(seed: int, peers: int) -> str:
 
 
 def _content(line: str) -> str:
-    return re.split(r"(?:^|\s)#", line)[0].strip()
+    return " ".join(re.split(r"(?:^|\s)#", line)[0].split())
 
 
 def _written(group: frozenset[int] | list[int]) -> str:
@@ -175,7 +175,7 @@ def _read_line(scenario: Scenario, keyword: str, rest: str) -> None:
             raise UsageError("should be like `expect accuracy >= 0.95` or `expect loss <= 0.2`")
         scenario.expectations.append(Expectation(match[1], match[2] == ">", float(match[3])))
     elif keyword == "at":
-        scenario.faults.append(_read_fault(" ".join(rest.split()), scenario.peers))
+        scenario.faults.append(_read_fault(rest, scenario.peers))
     else:
         raise UsageError(
             f"a line starts with task, peers, steps, step-time, flags, expect or at, not {keyword!r}"
