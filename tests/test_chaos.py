@@ -99,7 +99,8 @@ def summary(scenario):
 
 def test_a_scenario_as_people_type_it_reads_like_a_clean_one():
     clean = "peers 5\nat 5s kill 0,4 for 10%\nat 20% slow 1 2x\nat 1m partition 0 | 1,2"
-    typed = "AT 5 s\tKill 0, 4  for 10 %  # why\r\n\r\n  at\xa020% slow 1 2X\r\nat 1m partition 0|1, 2,\r\nPeers: 5 "
+    typed = "AT 5 s\tKill 0, 4  for 10 %  # why\r\n\r\n"
+    typed += "  at\xa020% slow 1 2X\r\nat 1m partition 0|1, 2,\r\nPeers: 5 "
     assert summary(parse_scenario(typed)) == summary(parse_scenario(clean))
 
 
