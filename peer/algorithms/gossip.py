@@ -58,13 +58,13 @@ class Gossip:
         self.answered_at_step = 0
         self.on_mixed: Callable[[str, float], None] = lambda name, disagreement: None
         self.sound_peak = 0.0  # the largest weight when they were last known to be sound
-        self.edges: set[GossipEdge] = set()
+        self.edges: set[GossipEdge] = set()  # two threads change it, so iterate over a copy
         self.last_share = 1.0  # of the model, in the latest fragment
         self._steps_spent = 0.0
 
     def open(self, name: str, seed: bytes, round_trip: Callable[[], float]) -> "GossipEdge":
         edge = GossipEdge(self, name, seed, Pacer(self.policy, self.replica.size, round_trip))
-        self.edges = self.edges | {edge}
+        self.edges.add(edge)
         return edge
 
     def has_turn(self) -> bool:
@@ -108,7 +108,7 @@ class GossipEdge:
 
     def release(self) -> None:
         self._reference, self._released, self.in_flight = None, True, None
-        self._gossip.edges = self._gossip.edges - {self}
+        self._gossip.edges.discard(self)
 
     def compose(self, number: int, void: bool) -> Message:
         gossip, fragment, started = self._gossip, self._fragment, self._gossip.work_clock()
@@ -130,7 +130,7 @@ class GossipEdge:
         if absurd(half.peak, self.their_peak):
             return half, b""
         half.void, half.rest = False, self._pacer.rest(edges)
-        others = [other for edge in gossip.edges if (other := edge.in_flight)]
+        others = [other for edge in gossip.edges.copy() if (other := edge.in_flight)]
         half.open_exchanges = len(others)
         half.damping = self._damping(fragment, others)
         self.in_flight, self._read_at_step = fragment, gossip.progress.own_steps

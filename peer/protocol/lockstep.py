@@ -93,15 +93,7 @@ class Lockstep(Service):
         self._rank, self._number, self._fall_back = self._best_rank, 0, False
         self._sent_to, self._cut = set(), set()
         self._raise_fence(self._rank)
-        self._inbox = {
-            remote: kept
-            for remote, inbox in self._inbox.items()
-            if (
-                kept := {
-                    key: delivery for key, delivery in inbox.items() if delivery[0].counter >= self._rank[0]
-                }
-            )
-        }
+        self._prune_inbox()
         return self._best
 
     def exchange(
@@ -218,11 +210,22 @@ class Lockstep(Service):
         rank = _rank(epoch)
         if rank > self._best_rank:
             self._best, self._best_rank = epoch, rank
+            self._prune_inbox()
             self._mesh.membership.flush()  # whoever gets the epoch must already know its members
             for link in self._mesh.links.values():
                 link.send(Frame(epoch=epoch))
             if self._away:
                 self._raise_fence((epoch.counter + 1,))
+
+    def _prune_inbox(self) -> None:
+        """Keep only what is for the epoch that we are in, or for one that we may yet enter."""
+        current = self._rank[-1] if self._rank else None
+        for remote, inbox in list(self._inbox.items()):
+            for key, (share, _) in list(inbox.items()):
+                if share.counter < self._best_rank[0] and share.epoch != current:
+                    del inbox[key]
+            if not inbox:
+                del self._inbox[remote]
 
     def _raise_fence(self, rank: Sequence[int]) -> None:
         self._fence = max(self._fence, tuple(rank))

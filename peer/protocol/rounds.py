@@ -8,6 +8,7 @@ enters that attempt and hands the result over instead, so a round cannot end in 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Any
 
 from peer.errors import PeerError, ProtocolError
@@ -173,15 +174,17 @@ class Rounds(Service):
 
     def _endings(self) -> list[Outcome]:
         """How neighbours ended this round, where that concerns us."""
-        fellows = self._reduction.attempt.members if self._reduction else ()
-        return [
-            standing.outcome
-            for remote, standing in self._ahead().items()
-            if standing.outcome.round == self._round
-            and (
-                standing.outcome.attempt in self._entered or (standing.outcome.failure and remote in fellows)
-            )
-        ]
+        ended = [(r, s.outcome) for r, s in self._ahead().items() if s.outcome.round == self._round]
+        return [outcome for remote, outcome in ended if self._may_accept(remote, outcome)]
+
+    def _may_accept(self, remote: int, outcome: Outcome) -> bool:
+        if outcome.failure:
+            return self._reduction is not None and remote in self._reduction.attempt.members
+        # Once our data is in a later attempt without that peer, others may end on that one.
+        since = dropwhile(lambda key: key != outcome.attempt, self._entered)
+        return outcome.attempt in self._entered and all(
+            remote in self._entered[key][0].attempt.members for key in since
+        )
 
     def _follow_neighbours(self) -> bool:
         """Take one step towards where the neighbours stand; false when there is none to take."""

@@ -169,7 +169,7 @@ class Trainee:
 
     def is_sound(self) -> bool:
         """Whether the weights are finite, and of a size with the neighbours'."""
-        beside = max((edge.their_peak for edge in self.gossip.edges), default=math.inf)
+        beside = max((edge.their_peak for edge in self.gossip.edges.copy()), default=math.inf)
         return not absurd(self.replica.peak(), max(beside, self.heard_peak))
 
     # On the protocol's thread, or as its work.

@@ -21,7 +21,7 @@ FAULTY_SECONDS = 4.0
 LONGEST_FAULT = 6.0  # longer than the silence that ends a link
 SETTLING_SECONDS = 90.0
 # Percent of schedules. Cost grows with the square of the size, and small swarms hit races as often.
-SIZES = {(2, 3): 58, (4, 5): 32, (6, 10): 8.5, (11, 32): 1.3, (33, 64): 0.2}
+SIZES = {(2, 3): 58, (4, 5): 35, (6, 10): 6.3, (11, 32): 0.6, (33, 64): 0.1}
 
 
 @dataclass(frozen=True)
