@@ -1,7 +1,9 @@
 """Who gets in, who is turned away, and what each is told."""
 
+import gc
 import socket
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -210,3 +212,30 @@ def test_a_wall_clock_that_jumps_has_no_effect(local, monkeypatch):
         eventually(lambda: regress(model, optimizer) is not None and first.status()["exchanges"] > 3)
         assert second.status()["graph_changes"] == 1
         second.leave()
+
+
+def test_ended_dials_hold_no_connection_until_a_garbage_collection(nodes, monkeypatch):
+    monkeypatch.setattr("peer.network.transport.HANDSHAKE_TIMEOUT", 1.0)
+    (node, other), results = nodes(2), []
+
+    def calls():
+        return sum(type(thing).__name__ == "StreamStreamCall" for thing in gc.get_objects())
+
+    with socket.create_server(("127.0.0.1", 0)) as silent, peer.Node(run="test", secret="x" * 32) as stranger:
+        other.close()
+        node._engine.host.soon(lambda: setattr(node._engine.stack.dialler, "_dial", lambda *_: None))
+        gc.collect()
+        gc.disable()
+        try:
+            before = calls()
+            for place in (
+                other.address,
+                f"127.0.0.1:{silent.getsockname()[1]}",
+                stranger.address,
+                node.address,
+            ):
+                node._engine.host.soon(partial(node._engine._transport.dial, place, results.append))
+            eventually(lambda: len(results) == 4 and calls() <= before, 15)
+        finally:
+            gc.enable()
+    assert len({result.failure for result in results}) == 4

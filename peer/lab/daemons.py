@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import socket
+import tempfile
 import threading
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
@@ -33,7 +34,13 @@ def start_inside(function: str, *arguments: object) -> BaseProcess:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["peer.lab.inside"])
     process = context.Process(target=_call_inside, args=(function, *arguments))
-    process.start()
+    usual = tempfile.gettempdir()
+    try:
+        # The fork server's socket goes in the temporary folder, and a socket's path must be short.
+        tempfile.tempdir = usual if len(usual) < 60 else "/tmp"
+        process.start()
+    finally:
+        tempfile.tempdir = usual
     return process
 
 

@@ -92,7 +92,9 @@ class GrpcLink:
             self.close()
             for task in tasks:
                 task.cancel()
-            for result in await asyncio.gather(*tasks, return_exceptions=True):
+            results = await asyncio.gather(*tasks, return_exceptions=True)
+            del self._control, self._bulk  # gRPC keeps a connection open for as long as its call object lives
+            for result in results:
                 if isinstance(result, ProtocolError):
                     log.warning("dropped a link: %s", result)
                 elif isinstance(result, Exception) and not isinstance(result, BROKEN):

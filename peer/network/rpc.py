@@ -1,5 +1,6 @@
 """gRPC as this project uses it. Import grpc from here, so that its environment is set first."""
 
+import logging
 import os
 from typing import Any
 
@@ -11,6 +12,9 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import grpc as grpc
+
+# Stopping the server while a handshake is open is routine.
+logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "due to server stop" not in str(record.msg))
 
 SERVICE = "peer.Peer"
 

@@ -156,16 +156,20 @@ class Transport:
         control, bulk = calls
         token = secrets.randbits(64)
 
-        async def shake() -> Welcome:
-            await _write(control, Frame(hello=self._identity.hello(token, dialled)))
-            await _write(bulk, Frame(hello=Hello(token=token)))
-            return (await _read(control, "welcome")).welcome
+        async def shake() -> Welcome | None:
+            # No exception may leave a task: it would form a cycle, and a call that lives on reconnects.
+            with contextlib.suppress(*BROKEN, ProtocolError, asyncio.CancelledError):
+                await _write(control, Frame(hello=self._identity.hello(token, dialled)))
+                await _write(bulk, Frame(hello=Hello(token=token)))
+                return (await _read(control, "welcome")).welcome
+            return None
 
-        try:
-            welcome = await asyncio.wait_for(shake(), HANDSHAKE_TIMEOUT)
-        except asyncio.TimeoutError:
+        shaking = asyncio.create_task(shake())
+        stack.callback(shaking.cancel)
+        await asyncio.wait([shaking], timeout=HANDSHAKE_TIMEOUT)
+        if not shaking.done():
             return DialResult(failure=rpc.NO_ANSWER), None
-        except (*BROKEN, ProtocolError):
+        if (welcome := shaking.result()) is None:
             control.cancel()
             failure = rpc.explain(await control.code(), await control.details())
             return DialResult(failure=failure, refused=failure == rpc.WRONG_SECRET), None

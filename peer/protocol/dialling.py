@@ -9,6 +9,10 @@ from peer.protocol.ports import Alarm, Service
 from peer.wire.peer_pb2 import Welcome
 
 COURTESY = 0.25  # the higher id waits this long, so that dials seldom cross
+# While a large swarm forms, views grow fast and most first choices of neighbour do not last.
+SMALL_SWARM = 64
+SETTLING_PER_MEMBER = 0.01
+LONGEST_SETTLING = 2.0
 FIRST_RETRY = 0.05
 LONGEST_RETRY_ALONE = 0.5
 LONGEST_RETRY = 2.0  # less than the time that a restarted peer gives discovery
@@ -95,11 +99,12 @@ class Dialler(Service):
         if self._mesh.closed:
             return
         now, members = self._mesh.host.now(), self._mesh.membership.members
+        settling = min(max(len(members) - SMALL_SWARM, 0) * SETTLING_PER_MEMBER, LONGEST_SETTLING)
         earliest: dict[str, float] = {}
         for peer, since in (self._overlay.errands | self._overlay.missing).items():
             if peer in members and peer not in self._mesh.links:
                 wait = COURTESY if peer < self._mesh.id and members[self._mesh.id].addresses else 0.0
-                earliest.update(dict.fromkeys(members[peer].addresses, since + wait))
+                earliest.update(dict.fromkeys(members[peer].addresses, since + wait + settling))
         hints = [*self._hints, *self._lost]
         keep = {*earliest, *hints}
         self._targets = {a: target for a, target in self._targets.items() if a in keep or target.dialling}

@@ -75,8 +75,13 @@ class Lockstep(Service):
         eligible = [
             record for record in membership.members.values() if record.role == TRAINING and not record.aside
         ]
+        ids = {record.id for record in eligible}
+        fences = [self._fence]
+        if self._rank != self._best_rank:  # no use entering an epoch that a neighbour has given up
+            fences += [tuple(fence.rank) for remote, fence in self._fences.items() if remote in ids]
         # A departure alone changes nothing: a peer may leave as soon as it has done its last round.
-        if best is None or self._best_rank < self._fence or not {r.id for r in eligible} <= set(best.members):
+        given_up = any(fence > self._best_rank and len(fence) == 1 for fence in fences)
+        if best is None or given_up or not ids <= set(best.members):
             eligible.sort(key=lambda record: (record.name, record.id))
             members, names = [record.id for record in eligible], [record.name for record in eligible]
             epoch = Epoch(counter=best.counter + 1 if best else 1, members=members, names=names)
