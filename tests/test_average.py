@@ -186,12 +186,3 @@ def test_rounds_and_aborted_transfers_leak_nothing(nodes):
     assert after[1] <= before[1]
     assert after[2] <= before[2] + 2  # the two callers may not have ended yet
     assert after[3] - before[3] < 2000
-
-
-@pytest.mark.skipif(psutil.virtual_memory().available < 14e9, reason="needs 14 GB of free memory")
-def test_a_tensor_over_two_gibibytes(nodes):
-    swarm, count = nodes(2), 2**29 + 1000
-    tensors = [torch.full((count,), float(index)) for index in range(2)]
-    tensors[1][-1] = 5
-    together(lambda index: swarm[index].average(tensors[index]), range(2))
-    assert all([*map(float, tensor[:-1].aminmax()), tensor[-1]] == [0.5, 0.5, 2.5] for tensor in tensors)

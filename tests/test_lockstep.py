@@ -67,7 +67,9 @@ def test_a_timeout_or_a_mismatch_leaves_the_input_and_the_next_round_works(nodes
     swarm, tensor = nodes(2), torch.zeros(2)
     with pytest.raises(peer.PeerTimeoutError):
         swarm[0].neighbor_average(tensor, timeout=0.2)
-    eventually(lambda: swarm[1]._neighbourhood.lockstep._fences)
+    # A call that overlaps the giving up would merely miss its neighbour.
+    fences = swarm[1]._neighbourhood.lockstep._fences
+    eventually(lambda: [list(fence.rank) for fence in fences.copy().values()] == [[2]])
 
     def run(place):
         with pytest.raises(peer.PeerError, match="other tensors"):
