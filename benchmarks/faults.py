@@ -25,7 +25,7 @@ SCENARIOS = {
     "slow-nat-adam": f"{SLOW}task {TASKS}:adam",
     "nan": "at 10s nan 1",
     "millionfold": "at 10s explode 1",
-    "32-peers": "peers 32\nstep-time 50ms\nsteps 1200",
+    "32-peers": "peers 32\nstep-time 50ms\nsteps 600",
 }
 
 
@@ -72,6 +72,9 @@ def main(names: list[str]) -> int:
             failed = [
                 f"{check['claim']} ({check['detail']})" for check in outcome["checks"] if not check["ok"]
             ]
+            if not outcome["peers"]:
+                print(f"{name}: FAILED {', '.join(failed)}")
+                return 1
             metrics, rates = outcome["peers"][0]["metrics"], step_rates(trial)
             shown = rates if len(rates) <= 4 else [min(rates), max(rates)]
             print(

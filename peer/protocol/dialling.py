@@ -10,8 +10,8 @@ from peer.wire.peer_pb2 import Welcome
 
 COURTESY = 0.25  # the higher id waits this long, so that dials seldom cross
 # While a large swarm forms, views grow fast and most first choices of neighbour do not last.
-SMALL_SWARM = 64
-SETTLING_PER_MEMBER = 0.01
+SMALL_SWARM = 8
+SETTLING_PER_MEMBER = 0.02
 LONGEST_SETTLING = 2.0
 FIRST_RETRY = 0.05
 LONGEST_RETRY_ALONE = 0.5
@@ -21,6 +21,7 @@ RETRY_WHEN_LONG_GONE = 15.0
 LONG_GONE_FAILURES = 300
 HINT_SPACING_ALONE = 0.02  # a long peer file must not become a complete graph
 HINT_SPACING = 0.2
+LONGEST_HINT_SPACING = 2.0
 MOST_IN_FLIGHT = 32
 MOST_LOST = 64
 
@@ -123,7 +124,9 @@ class Dialler(Service):
             in_flight += 1
             self._start(address, target)
             if address in unknown:
-                self._next_hint_at = now + (HINT_SPACING if self._mesh.links else HINT_SPACING_ALONE)
+                # Slow handshakes may mean busy processors, and more of them would only make it worse.
+                spacing = HINT_SPACING if self._mesh.links or target.failures else HINT_SPACING_ALONE
+                self._next_hint_at = now + min(spacing * in_flight**3, LONGEST_HINT_SPACING)
                 self._alarm.set(self._next_hint_at - now)
 
     def _target(self, address: str) -> _Target:
