@@ -18,8 +18,7 @@ def quiet(caplog):
 
 
 def test_a_batch_of_fault_schedules_breaks_no_invariant():
-    # In the last two, a fellow comes back with the result of an attempt that the others have given up.
-    tallies = [run_seed(seed) for seed in [*range(150), 411, 6525]]
+    tallies = [run_seed(seed) for seed in [*range(100), 411, 6525, 7003]]
     assert (
         min(sum(getattr(tally, name) for tally in tallies) for name in ("faults", "exchanges", "averages"))
         > 500

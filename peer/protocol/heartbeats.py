@@ -58,7 +58,8 @@ class Heartbeats(Service):
             health = self._health[remote]
             # Time that this process spent stalled says nothing about the other.
             health.heard_at = min(now, health.heard_at + own_delay)
-            if now - health.heard_at > SILENCE + 4 * self._usual_round_trip(health):
+            # Capped, because heartbeats that were held up in a stall look like a very long round trip.
+            if now - health.heard_at > SILENCE + min(4 * self._usual_round_trip(health), SILENCE):
                 self._mesh.drop(link)
             else:
                 self._send(link, pulses)

@@ -74,6 +74,7 @@ class Entry:
     peer: int
     weight: float
     values: Vector
+    over: bool = False
     result: bytes | None = None
     in_view: set[int] = field(default_factory=set)  # the peers that the caller saw all along
     fellows: list["Entry"] = field(default_factory=list)

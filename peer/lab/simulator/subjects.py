@@ -55,6 +55,7 @@ class Subject(VirtualPeer, Service):
         self.slowness = 1.0
         self.call: tuple[Call, Entry] | None = None
         self.last_participants: list[str] = []
+        self._returned: list[Entry] = []
         self._habits = habits
         self._exchanges = exchanges
         self._averages = averages
@@ -95,8 +96,15 @@ class Subject(VirtualPeer, Service):
         super().kill(silently)
 
     def view_changed(self) -> None:
+        members = set(self.stack.membership.members)
         if self.call:
-            self.call[1].in_view &= self.stack.membership.members.keys()
+            self.call[1].in_view &= members
+        # Two peers stay connected only if neither loses the other before both have returned.
+        self._returned = [
+            entry for entry in self._returned if not all(fellow.over for fellow in entry.fellows)
+        ]
+        for entry in self._returned:
+            entry.in_view -= {fellow.peer for fellow in entry.fellows if not fellow.over} - members
 
     def _later(self, usual: float, callback: Callable[[], None]) -> None:
         self.host.later(usual * self.host.random.uniform(0.5, 1.5), callback)
@@ -144,7 +152,8 @@ class Subject(VirtualPeer, Service):
                 self._averages.returned(entry, tensor.numpy(), outcome.weight, outcome.participants)
                 self.last_participants = outcome.participants
             tensor.fill_(np.nan)  # the caller is free to reuse it
-            self.call = None
+            self.call, entry.over = None, True
+            self._returned.append(entry)
             self._later(self._habits.call_gap, self._call)
 
         def time_out() -> None:
