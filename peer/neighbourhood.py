@@ -47,14 +47,13 @@ class Round:
 
 class Neighbourhood:
     def __init__(self, stack: Stack, layout: Layout, strict: bool = False) -> None:
-        """With `strict`, the first graph must be the one asked for, and not a fallback."""
+        """With `strict`, the swarm's first graph must be the one asked for, and not a fallback."""
         self.lockstep = Lockstep(stack)
         self.in_use = False
         self.spectral_gap: float | None = None
         self._stack = stack
         self._layout = layout
         self._strict = strict
-        self._refused = False
         self._rows = [_Row({}, {})]
         self._rounds = 0
         self._names: dict[int, str] = {}
@@ -66,9 +65,11 @@ class Neighbourhood:
         if epoch is None:
             return False
         members, me = list(epoch.members), self._stack.mesh.id
-        if self._strict and not self.in_use and (epoch.counter == 1 or self._refused):
-            self._refused = True
+        membership = self._stack.membership
+        if self._strict and not any(record.mixing for record in membership.members.values()):
             self._layout.check(epoch.names)
+        if not self.in_use:
+            await call(lambda: (membership.publish(mixing=True), membership.flush()))
         links = list(zip(epoch.edges[::2], epoch.edges[1::2], strict=True)) if epoch.fallback else None
         mixing, place = self._layout.mixing(epoch.names, links), members.index(me)
         self._names, self._rounds = dict(zip(members, epoch.names, strict=True)), 0

@@ -348,6 +348,7 @@ def test_nodes_on_a_wrong_hypercube_or_another_topology_are_refused(nodes):
     for node in swarm:
         with pytest.raises(peer.UsageError, match="power of two"):
             node.neighbor_average(torch.ones(1), timeout=20)
+        time.sleep(0.2)  # so that the next node has heard that this one gave up its epoch
     with (
         pytest.raises(peer.RefusedError, match=r"hypercube.*ring"),
         peer.Node(run="test", topology="ring", peers=[swarm[0].address]) as node,

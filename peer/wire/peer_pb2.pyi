@@ -50,7 +50,7 @@ class ProbeReply(_message.Message):
     def __init__(self, padding: _Optional[bytes] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., dialled_back: _Optional[str] = ..., dial_back_failure: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("more", "hello", "welcome", "goodbye", "heartbeat", "records", "standing", "piece", "greeting", "half", "edge_gone", "state_request", "state_chunk", "epoch", "fence", "fence_seen", "share")
+    __slots__ = ("more", "hello", "welcome", "goodbye", "heartbeat", "records", "standing", "piece", "greeting", "half", "edge_gone", "state_request", "state_chunk", "epoch", "fence", "fence_seen", "share", "algorithm_standing", "algorithm_piece")
     MORE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,8 @@ class Frame(_message.Message):
     FENCE_FIELD_NUMBER: _ClassVar[int]
     FENCE_SEEN_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_STANDING_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_PIECE_FIELD_NUMBER: _ClassVar[int]
     more: int
     hello: Hello
     welcome: Welcome
@@ -85,7 +87,9 @@ class Frame(_message.Message):
     fence: Fence
     fence_seen: FenceSeen
     share: Share
-    def __init__(self, more: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., half: _Optional[_Union[Half, _Mapping]] = ..., edge_gone: _Optional[_Union[EdgeGone, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., state_chunk: _Optional[_Union[StateChunk, _Mapping]] = ..., epoch: _Optional[_Union[Epoch, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., fence_seen: _Optional[_Union[FenceSeen, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+    algorithm_standing: Standing
+    algorithm_piece: Piece
+    def __init__(self, more: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ..., half: _Optional[_Union[Half, _Mapping]] = ..., edge_gone: _Optional[_Union[EdgeGone, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., state_chunk: _Optional[_Union[StateChunk, _Mapping]] = ..., epoch: _Optional[_Union[Epoch, _Mapping]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., fence_seen: _Optional[_Union[FenceSeen, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., algorithm_standing: _Optional[_Union[Standing, _Mapping]] = ..., algorithm_piece: _Optional[_Union[Piece, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "token", "id", "name", "run", "algorithm", "manifest", "dialled")
@@ -144,7 +148,7 @@ class Count(_message.Message):
     def __init__(self, step: _Optional[float] = ..., total: _Optional[float] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("id", "version", "name", "addresses", "links", "chosen", "role", "origin", "weight", "reached", "stopped", "aside")
+    __slots__ = ("id", "version", "name", "addresses", "links", "chosen", "role", "origin", "weight", "reached", "stopped", "aside", "mixing")
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -157,6 +161,7 @@ class Record(_message.Message):
     REACHED_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     ASIDE_FIELD_NUMBER: _ClassVar[int]
+    MIXING_FIELD_NUMBER: _ClassVar[int]
     id: int
     version: int
     name: str
@@ -169,7 +174,8 @@ class Record(_message.Message):
     reached: Count
     stopped: bool
     aside: bool
-    def __init__(self, id: _Optional[int] = ..., version: _Optional[int] = ..., name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., links: _Optional[_Iterable[int]] = ..., chosen: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[Role, str]] = ..., origin: _Optional[bytes] = ..., weight: _Optional[float] = ..., reached: _Optional[_Union[Count, _Mapping]] = ..., stopped: bool = ..., aside: bool = ...) -> None: ...
+    mixing: bool
+    def __init__(self, id: _Optional[int] = ..., version: _Optional[int] = ..., name: _Optional[str] = ..., addresses: _Optional[_Iterable[str]] = ..., links: _Optional[_Iterable[int]] = ..., chosen: _Optional[_Iterable[int]] = ..., role: _Optional[_Union[Role, str]] = ..., origin: _Optional[bytes] = ..., weight: _Optional[float] = ..., reached: _Optional[_Union[Count, _Mapping]] = ..., stopped: bool = ..., aside: bool = ..., mixing: bool = ...) -> None: ...
 
 class Records(_message.Message):
     __slots__ = ("records",)
@@ -178,7 +184,7 @@ class Records(_message.Message):
     def __init__(self, records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Pulse(_message.Message):
-    __slots__ = ("id", "beat", "step", "bytes_sent", "bytes_received", "exchanges", "metrics", "own_steps", "disagreement")
+    __slots__ = ("id", "beat", "step", "bytes_sent", "bytes_received", "exchanges", "metrics", "own_steps", "disagreement", "links")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +201,7 @@ class Pulse(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     OWN_STEPS_FIELD_NUMBER: _ClassVar[int]
     DISAGREEMENT_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     id: int
     beat: int
     step: int
@@ -204,7 +211,20 @@ class Pulse(_message.Message):
     metrics: _containers.ScalarMap[str, float]
     own_steps: int
     disagreement: float
-    def __init__(self, id: _Optional[int] = ..., beat: _Optional[int] = ..., step: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., exchanges: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., own_steps: _Optional[int] = ..., disagreement: _Optional[float] = ...) -> None: ...
+    links: _containers.RepeatedCompositeFieldContainer[LinkPulse]
+    def __init__(self, id: _Optional[int] = ..., beat: _Optional[int] = ..., step: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., exchanges: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., own_steps: _Optional[int] = ..., disagreement: _Optional[float] = ..., links: _Optional[_Iterable[_Union[LinkPulse, _Mapping]]] = ...) -> None: ...
+
+class LinkPulse(_message.Message):
+    __slots__ = ("remote", "bytes_sent", "bytes_received", "round_trip")
+    REMOTE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
+    remote: int
+    bytes_sent: int
+    bytes_received: int
+    round_trip: float
+    def __init__(self, remote: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ..., round_trip: _Optional[float] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("sent_at", "echo", "digest", "pulses")
