@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from peer import threads
+from peer import forks, threads
 from peer.address import Address, parse_address
 from peer.errors import PeerError, PeerTimeoutError, UsageError
 from peer.layout import Layout
@@ -20,7 +20,7 @@ from peer.neighbourhood import Neighbourhood, Wait
 from peer.network import local_peers
 from peer.network.handshake import Identity
 from peer.network.interfaces import local_hosts
-from peer.network.link import Traffic
+from peer.network.link import GrpcLink, Traffic
 from peer.network.search import Search
 from peer.network.secret import load_secret
 from peer.network.tls import derive_credentials
@@ -49,11 +49,12 @@ class Engine:
     ) -> None:
         if settings.run is None:
             raise UsageError("run: give the run a name, as a keyword, in PEER_RUN or in peer.toml")
-        show_log()
+        show_log(settings.log_format)
         self.settings = settings
         self.identity = Identity(secrets.randbits(64), name, settings.run, algorithm, manifest)
         self.traffic = Traffic(cap=settings.max_bandwidth)
         self.address = ""
+        self.http: str | None = None  # the dashboard's address
         self.closed = False
         self.figures: Callable[[], Pulse] = Pulse  # a trainer's step and metrics
         self.neighbourhood: Neighbourhood | None = None
@@ -62,6 +63,7 @@ class Engine:
         self.search = Search(settings)
         self._crash: BaseException | None = None
         self._cleanup = contextlib.ExitStack()
+        self._dashboard = contextlib.ExitStack()
         self._process = os.getpid()
 
     def start(self, me: Record, extend: Callable[[Stack], None] = lambda stack: None) -> None:
@@ -75,6 +77,11 @@ class Engine:
             self.host.close()
             raise
         atexit.register(self.close, linger=False)
+        try:
+            self._serve_dashboard()
+        except BaseException:
+            self.close(linger=False)
+            raise
 
     def close(self, linger: bool) -> None:
         """With `linger`, first let the neighbours have the last mean."""
@@ -87,6 +94,7 @@ class Engine:
         finally:
             self.closed = True
             atexit.unregister(self.close)
+            self._dashboard.close()
             threads.wait(self._close())
             self.host.close()
 
@@ -185,6 +193,7 @@ class Engine:
             "run": self.identity.run,
             "name": self.identity.name,
             "address": self.address,
+            "http": self.http,
             **figures(own),
             "graph_changes": self.mesh.membership.changes,
             "spectral_gap": lockstep.spectral_gap
@@ -198,7 +207,7 @@ class Engine:
         self.mesh = self.stack.mesh
         if self.settings.topology != "auto":
             self.stack.overlay.topology = self._layout.neighbours
-        self._transport = Transport(
+        self.transport = Transport(
             self.mesh,
             self.identity,
             self._credentials,
@@ -210,7 +219,7 @@ class Engine:
         listen, advertise = self.settings.listen, self.settings.advertise
         try:
             extend(self.stack)
-            port = await self._transport.listen(listen)
+            port = await self.transport.listen(listen)
         except BaseException:
             self.mesh.close()
             raise
@@ -223,10 +232,19 @@ class Engine:
         self._cleanup.enter_context(local_peers.registered(nearest))
         self.search.start(self.stack, port)
 
+    def _serve_dashboard(self) -> None:
+        if http := self.settings.http:
+            from peer.dashboard import serve
+
+            port = self._dashboard.enter_context(serve(http.host, http.port or 0, self.status))
+            self._dashboard.enter_context(forks.keep_from_children(port=port))
+            self.http = str(Address(local_hosts(http.host)[0], port))
+            log.info("dashboard on http://%s", self.http)
+
     async def _close(self) -> None:
         self.mesh.close()
         self._cleanup.close()
-        await asyncio.gather(self.search.close(), self._transport.close())
+        await asyncio.gather(self.search.close(), self.transport.close())
 
     def _owes(self) -> bool:
         return self.stack.rounds.owes_result or bool(
@@ -236,10 +254,16 @@ class Engine:
     def _pulse(self) -> Pulse:
         pulse = self.figures()
         pulse.bytes_sent, pulse.bytes_received = self.traffic.sent, self.traffic.received
+        for remote, link in self.mesh.links.copy().items():
+            assert isinstance(link, GrpcLink)
+            round_trip = self.stack.heartbeats.round_trip(remote)
+            pulse.links.add(
+                remote=remote, bytes_sent=link.sent, bytes_received=link.received, round_trip=round_trip
+            )
         return pulse
 
     def _dial(self, address: str, ended: Callable[[DialResult], None]) -> None:
-        self._transport.dial(address, self.search.noting(address, ended))
+        self.transport.dial(address, self.search.noting(address, ended))
 
     def _on_dialled(self, dialled: str) -> None:
         """An address by which one peer got through is worth telling the others: a published port, say."""

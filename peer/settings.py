@@ -87,6 +87,15 @@ def _listen(value: object) -> Listen:
     return value if isinstance(value, Listen) else parse_listen(str(value))
 
 
+def _http(value: object) -> Listen | None:
+    if value is None or value is False or str(value).lower() == "off":
+        return None
+    listen = _listen(value)
+    if listen.port is None:
+        raise ValueError(f"should be a port or host:port, not {value!r}")
+    return Listen("127.0.0.1", listen.port) if str(value).isdigit() else listen
+
+
 def _address(value: object, default_port: int = DEFAULT_PORT) -> Address:
     if not isinstance(value, str | Address):
         raise ValueError(f"should be an address such as host:{DEFAULT_PORT}, not {value!r}")
@@ -165,7 +174,8 @@ class Settings(BaseSettings):
     )
     min_peers: _Count = Field(default=1, description="How many peers a new run waits for, this one included.")
     algorithm: Annotated[str, Field(min_length=1)] = Field(
-        default="gossip", description="gossip, dsgd, tracking, push-sum, or your own as file.py:Class."
+        default="gossip",
+        description="gossip, dsgd, tracking, push-sum, diloco, decoupled-momentum, or file.py:Class.",
     )
     topology: Topology = Field(
         default="auto", description=f"Who are neighbours: {', '.join(get_args(Topology))}."
@@ -180,11 +190,26 @@ class Settings(BaseSettings):
     epsilon: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)] | None = Field(
         default=None, description="The error that a sequence should leave after each cycle."
     )
-    codec: Literal["auto", "none", "bf16", "int8", "int4", "int2", "int1"] = Field(
-        default="auto", description="Compression: auto, none, bf16, int8, int4, int2 or int1."
+    codec: Literal["auto", "none", "bf16", "int8", "int4", "int2", "int1", "topk"] = Field(
+        default="auto", description="Compression: auto, none, bf16, int8, int4, int2, int1 or topk."
     )
     local_steps: _Count | None = Field(
-        default=None, description="Fewest steps between two exchanges of a fragment."
+        default=None, description="Steps between rounds, or between two exchanges of a fragment."
+    )
+    outer_lr: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)] | None = Field(
+        default=None, description="diloco: the outer step's learning rate."
+    )
+    outer_momentum: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)] | None = Field(
+        default=None, description="diloco: the outer step's Nesterov momentum."
+    )
+    fragments: _Count | None = Field(
+        default=None, description="diloco: stream the model in this many parts, at staggered steps."
+    )
+    overlap: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)] | None = Field(
+        default=None, description="diloco: steps to train on while a round is under way."
+    )
+    grace: Annotated[float, Field(gt=0), _parsed(parse_duration)] | None = Field(
+        default=None, description="diloco: close each round after this long with whoever is ready."
     )
     max_local_steps: _Count | None = Field(
         default=None, description="Wait after this many steps without an exchange while a neighbour is live."
@@ -192,6 +217,10 @@ class Settings(BaseSettings):
     max_bandwidth: Annotated[float, _parsed(parse_bandwidth)] | None = Field(
         default=None, description="Cap on what this peer sends, such as 50Mbit/s or 6MB/s."
     )
+    http: Annotated[Listen | None, _parsed(_http)] = Field(
+        default=None, description="Serve the dashboard and /metrics here. A bare port means loopback."
+    )
+    log_format: Literal["text", "json"] = Field(default="text", description="Log lines as text or json.")
 
     @field_validator("advertise", mode="before")
     @classmethod

@@ -42,7 +42,7 @@ def _escape_record(record: logging.LogRecord) -> bool:
     return True
 
 
-def show_log() -> None:
+def show_log(style: str = "text") -> None:
     """Send our few lines to stderr, unless the program has set up logging itself."""
     if not log.hasHandlers():
         handler = logging.StreamHandler()

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from peer.cli import chaos, demo, doctor, plan, run, secret, simulate, status
+from peer.cli import chaos, demo, doctor, health, plan, run, secret, simulate, status
 from peer.errors import PeerError, UsageError
 from peer.text import printable
 
@@ -22,6 +22,7 @@ app.command()(status.status)
 app.command()(plan.plan)
 app.command()(secret.secret)
 app.command()(doctor.doctor)
+app.command()(health.health)
 app.command()(chaos.chaos)
 app.command()(simulate.simulate)
 

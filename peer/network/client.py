@@ -1,6 +1,8 @@
 """Questions to a peer from outside the swarm. They need only the secret."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from peer.address import Address
@@ -34,11 +36,23 @@ class Client:
     def probe(self, request: ProbeRequest, timeout: float) -> ProbeReply:
         return ProbeReply.FromString(self._ask("Probe", request.SerializeToString(), timeout))
 
+    def health(self, service: str, timeout: float) -> bool:
+        """Ask the standard health service. "" stands for the peer as a whole."""
+        request = rpc.health_pb2.HealthCheckRequest(service=service)
+        with self._explaining():
+            reply = rpc.health_pb2_grpc.HealthStub(self._channel).Check(request, timeout=timeout)
+        return bool(reply.status == reply.SERVING)
+
     def _ask(self, method: str, request: bytes, timeout: float) -> bytes:
         ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             f"/{rpc.SERVICE}/{method}"
         )
-        try:
+        with self._explaining():
             return ask(request, timeout=timeout)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except grpc.RpcError as error:
             raise PeerError(f"{self._address}: {rpc.explain(error.code(), error.details())}") from None

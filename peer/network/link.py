@@ -56,6 +56,7 @@ class Traffic:
 class GrpcLink:
     def __init__(self, remote: int, control: Lane, bulk: Lane, traffic: Traffic) -> None:
         self.remote = remote
+        self.sent = self.received = 0
         self._control = control
         self._bulk = bulk
         self._traffic = traffic
@@ -103,6 +104,7 @@ class GrpcLink:
     async def _read(self, lane: Lane, deliver: Callable[[Link, Frame, Payload], None]) -> None:
         decoder = framing.Decoder()
         while isinstance(message := await lane.read(), bytes):
+            self.received += len(message)
             self._traffic.received += len(message)
             self._bulk_heard = self._bulk_heard or lane is self._bulk
             if parcel := decoder.feed(message):
@@ -110,10 +112,14 @@ class GrpcLink:
                 if parcel[0].HasField("goodbye"):
                     return
 
+    def _book(self, message: bytes) -> float:
+        self.sent += len(message)
+        return self._traffic.book(len(message))
+
     async def _write_control(self) -> None:
         while (frame := await self._frames.get()) is not None:
             for message in framing.encode(frame):
-                self._traffic.book(len(message))  # counted against the cap, but never held back
+                self._book(message)  # counted against the cap, but never held back
                 await self._control.write(message)
 
     async def _write_bulk(self) -> None:
@@ -127,7 +133,7 @@ class GrpcLink:
                 continue
             self._streams.append(stream)
             for message in framing.encode(*parcel, chunk=self._traffic.chunk):
-                if (wait := self._traffic.book(len(message))) > 0:
+                if (wait := self._book(message)) > 0:
                     await asyncio.sleep(wait)
                 await self._bulk.write(message)
             del parcel, message  # an idle link must not keep a snapshot alive

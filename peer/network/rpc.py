@@ -12,11 +12,15 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import grpc as grpc
+from grpc_health.v1 import health as health
+from grpc_health.v1 import health_pb2 as health_pb2
+from grpc_health.v1 import health_pb2_grpc as health_pb2_grpc
 
 # Stopping the server while a handshake is open is routine.
 logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: "due to server stop" not in str(record.msg))
 
 SERVICE = "peer.Peer"
+TRAINING_SERVICE = "peer.Training"  # for the health service: serving once the peer holds the run's state
 
 _BOTH_ENDS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),

@@ -52,6 +52,7 @@ class Transport:
         self._running: set[asyncio.Future[None]] = set()
         self._objections: dict[str, None] = {}
         self._cleanup = contextlib.ExitStack()
+        self._health = rpc.health.aio.HealthServicer()
         self._server = grpc.aio.server(options=rpc.SERVER_OPTIONS, maximum_concurrent_rpcs=4 * limits.LINKS)
 
     async def listen(self, listen: Listen) -> int:
@@ -62,10 +63,15 @@ class Transport:
             "Probe": grpc.unary_unary_rpc_method_handler(partial(serve_probe, self._identity)),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)])
+        rpc.health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        await self._health.set(rpc.TRAINING_SERVICE, rpc.health_pb2.HealthCheckResponse.NOT_SERVING)
         port = self._bind(listen)
         self._cleanup.enter_context(forks.keep_from_children(port=port))
         await self._server.start()
         return port
+
+    async def report_training(self) -> None:
+        await self._health.set(rpc.TRAINING_SERVICE, rpc.health_pb2.HealthCheckResponse.SERVING)
 
     def dial(self, address: str, ended: Callable[[DialResult], None]) -> None:
         self._spawn(self._dial(address, ended))

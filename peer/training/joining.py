@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from peer import threads
 from peer.address import Listen
 from peer.algorithms.pacing import Policy
 from peer.engine import Engine, new_name
@@ -61,7 +62,7 @@ def join_with(
     extra_state: Mapping[str, Stateful] = {},
 ) -> Swarm:
     """`join`, for callers that have already read the settings. The swarm takes over `folder`."""
-    show_log()
+    show_log(settings.log_format)
     with contextlib.ExitStack() as cleanup:
         if folder:
             cleanup.callback(folder.close)
@@ -109,6 +110,7 @@ def join_with(
                 lambda: not trainee.census.joining, lambda: f"{listing(trainee.census.joining)} to start"
             )
         driver.training = True
+        threads.wait(engine.transport.report_training())
         driver.follow_run()
         _say_how_it_began(driver)
 
