@@ -14,11 +14,14 @@ import torch
 from peer.errors import PeerError, UsageError
 from peer.settings import Settings
 from peer.status import finite
-from peer.tasks.task import Shard, Task
+from peer.tasks.stepper import Stepper
+from peer.tasks.task import Shard, Task, mixed_seed
 from peer.text import byte_size, describe_metrics, log
 from peer.training.folder import FolderInUseError, StateFolder, user_state_path
 from peer.training.joining import join_with
 from peer.training.swarm import Swarm
+
+__all__ = ["Stepper", "choose_device", "evaluate", "history_writer", "run_task", "train_alone"]
 
 EVALUATE_EVERY = 0.25  # seconds, unless that would take more than a twentieth of the time
 REPORT_EVERY = 5.0
@@ -43,29 +46,6 @@ def evaluate(task: Task) -> dict[str, float]:
         task.model.train()
 
 
-class Stepper:
-    """One step of a task, at the learning rate that its schedule gives."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._rates = [group["lr"] for group in task.optimizer.param_groups] if task.schedule else []
-
-    def __call__(self, batch: object, done: float) -> torch.Tensor:
-        loss = self.backward(batch, done)
-        self._task.optimizer.step()
-        return loss
-
-    def backward(self, batch: object, done: float) -> torch.Tensor:
-        task = self._task
-        if task.schedule:
-            for group, rate in zip(task.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate * task.schedule(min(done, 1.0))
-        loss = task.loss(batch)
-        task.optimizer.zero_grad()
-        loss.backward()
-        return loss
-
-
 def train_alone(task: Task, steps: int) -> dict[str, float]:
     """The same loop with no swarm, as a baseline."""
     step = Stepper(task)
@@ -82,8 +62,11 @@ def run_task(
     step = Stepper(task)
     with (
         history_writer(history) as record,
-        join_with(task.model, task.optimizer, settings, _open_folder(settings, shard)) as swarm,
+        join_with(
+            task.model, task.optimizer, settings, _open_folder(settings, shard), extra_state=step.extra_state
+        ) as swarm,
     ):
+        _vary_batches(task, shard, swarm)
         began = due = evaluate_at = time.monotonic()
         report_at, own_steps = began + REPORT_EVERY, 0
         for batch in swarm.batches(task.batches):
@@ -120,6 +103,13 @@ def run_task(
         "participants": swarm.participants,
         **{key: status[key] for key in ("graph_changes", "exchanges", "bytes_sent", "bytes_received")},
     }
+
+
+def _vary_batches(task: Task, shard: Shard, swarm: Swarm) -> None:
+    """Under one `--seed`, shards draw differently, and a restart does not draw what it has had."""
+    torch.manual_seed(swarm.seed if swarm.step else mixed_seed(torch.initial_seed(), shard, "global"))
+    if swarm.step and task.generator is not None:
+        task.generator.manual_seed(mixed_seed(swarm.seed))
 
 
 def _share_done(swarm: Swarm, settings: Settings) -> float:
