@@ -98,6 +98,7 @@ CODECS: dict[str, Codec] = {
     "int2": Quantiser(2),
     "int1": Quantiser(1),
 }
+AUTOMATIC = ("none", "bf16", "int8", "int4", "int2", "int1")  # what `codec=auto` picks from
 
 
 @cache
