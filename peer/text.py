@@ -1,7 +1,9 @@
 """Text for people: log lines and figures."""
 
+import json
 import logging
 from collections.abc import Iterable, Mapping
+from datetime import datetime, timezone
 from itertools import zip_longest
 
 log = logging.getLogger("peer")
@@ -9,6 +11,8 @@ log = logging.getLogger("peer")
 
 def printable(text: str) -> str:
     """Escape what a terminal would act on. Names come from other machines."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -39,17 +43,38 @@ def describe_metrics(metrics: Mapping[str, float | None]) -> str:
 
 def _escape_record(record: logging.LogRecord) -> bool:
     record.msg, record.args = printable(record.getMessage()), None
+    if record.exc_info:
+        lines = logging.Formatter().formatException(record.exc_info).split("\n")
+        record.exc_text = "\n".join(map(printable, lines))
     return True
 
 
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        return json.dumps(line | {"exception": record.exc_text} if record.exc_text else line)
+
+
 def show_log(style: str = "text") -> None:
-    """Send our few lines to stderr, unless the program has set up logging itself."""
-    if not log.hasHandlers():
+    """Send our few lines to stderr, unless the program has set up logging itself.
+
+    JSON was asked for by name, so it gives way only to a handler on our own logger.
+    """
+    if not (log.handlers if style == "json" else log.hasHandlers()):
         handler = logging.StreamHandler()
+        handler.name = log.name
         handler.setFormatter(logging.Formatter("peer: %(message)s"))
         log.addHandler(handler)
         log.setLevel(log.level or logging.INFO)
         log.propagate = False
+    for ours in log.handlers:
+        if style == "json" and ours.name == log.name:
+            ours.setFormatter(_JsonLines())
 
 
 log.addFilter(_escape_record)

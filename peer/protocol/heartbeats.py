@@ -12,6 +12,7 @@ from peer.wire.peer_pb2 import Frame, Heartbeat, Pulse
 SILENCE = 4.0  # outlasts several TCP retransmissions at a 300 ms round trip
 PULSES_PER_BEAT = 8  # a fixed number keeps idle traffic flat; in a large swarm the figures are older
 BEATS_BEFORE_REPAIR = 3
+TICKS_A_SECOND = 100  # a pulse's `beat` is its sender's uptime, so that rates do not depend on its journey
 
 
 @dataclass
@@ -30,8 +31,7 @@ class Heartbeats(Service):
         self._own_pulse = own_pulse
         self._health: dict[int, _Health] = {}
         self._unsent: dict[int, None] = {}  # members with a new pulse, the longest waiting first
-        self._beats = 0
-        self._beat_at = mesh.host.now()
+        self._began_at = self._beat_at = mesh.host.now()
         mesh.add(self)
 
     def handlers(self) -> dict[str, Callable[[Link, Any, Payload], None]]:
@@ -42,9 +42,16 @@ class Heartbeats(Service):
         health = self._health.get(remote)
         return min(health.round_trips, default=0.0) if health else 0.0
 
+    def fresh_pulse(self) -> Pulse:
+        """Our own figures, now. Any thread may call this."""
+        pulse = self._own_pulse()
+        pulse.id = self._mesh.id
+        pulse.beat = 1 + int((self._mesh.host.now() - self._began_at) * TICKS_A_SECOND)
+        return pulse
+
     def link_up(self, link: Link) -> None:
         self._health[link.remote] = _Health(heard_at=self._mesh.host.now())
-        self._send(link, [self._fresh_pulse()])
+        self._send(link, [self.fresh_pulse()])
 
     def link_down(self, link: Link) -> None:
         del self._health[link.remote]
@@ -53,7 +60,7 @@ class Heartbeats(Service):
         now = self._mesh.host.now()
         own_delay = max(0.0, now - self._beat_at - BEAT)
         self._beat_at = now
-        pulses = [self._fresh_pulse(), *self._next_pulses()]
+        pulses = [self.fresh_pulse(), *self._next_pulses()]
         for remote, link in list(self._mesh.links.items()):
             health = self._health[remote]
             # Time that this process spent stalled says nothing about the other.
@@ -67,12 +74,6 @@ class Heartbeats(Service):
     @staticmethod
     def _usual_round_trip(health: _Health) -> float:
         return sorted(health.round_trips)[len(health.round_trips) * 3 // 4] if health.round_trips else 0.0
-
-    def _fresh_pulse(self) -> Pulse:
-        self._beats += 1
-        pulse = self._own_pulse()
-        pulse.id, pulse.beat = self._mesh.id, self._beats
-        return pulse
 
     def _next_pulses(self) -> list[Pulse]:
         members = self._mesh.membership.members
