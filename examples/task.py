@@ -20,7 +20,9 @@ def points(count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def spiral(options: Options) -> Task:
-    x, y = (tensor.to(options.device) for tensor in points(600, seed=1 + options.shard.index))
+    x, y = points(2400, seed=1)  # a fixed seed: every peer splits the same data
+    own = options.shard.rows(y, options.skew)
+    data = TensorDataset(x[own].to(options.device), y[own].to(options.device))
     test_x, test_y = (tensor.to(options.device) for tensor in points(600, seed=0))
     model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, ARMS)).to(options.device)
 
@@ -33,8 +35,8 @@ def spiral(options: Options) -> Task:
 
     return Task(
         model,
-        torch.optim.Adam(model.parameters(), lr=options.lr or 0.01),
-        DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True),
+        torch.optim.Adam(model.parameters(), lr=0.01 if options.lr is None else options.lr),
+        DataLoader(data, batch_size=options.batch_size or 32, shuffle=True),
         loss=lambda batch: cross_entropy(model(batch[0]), batch[1]),
         evaluate=evaluate,
         settings={"steps": 2000},

@@ -1,8 +1,8 @@
 """`peer run`."""
 
 import json
-import math
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,18 +12,20 @@ from peer.cli.flags import Json, with_settings
 from peer.errors import UsageError
 from peer.network.peer_file import read_peer_file
 from peer.settings import load_settings, parse_duration
-from peer.tasks.task import Options, Shard, build_task, task_name
+from peer.tasks.schedules import SCHEDULES
+from peer.tasks.task import BUILT_IN, PRECISIONS, Options, Shard, build_task, task_name
 from peer.text import describe_metrics, printable
 
 Data = Annotated[Path | None, typer.Option(help="The task's data.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:1, mps.")]
 LearningRate = Annotated[float | None, typer.Option(help="Learning rate. Default: the task's.")]
 History = Annotated[Path | None, typer.Option(help="Append the metrics to this CSV file.")]
-
-
-def check_rate(lr: float | None) -> None:
-    if lr is not None and not 0 <= lr < math.inf:
-        raise UsageError(f"--lr: should be a finite number, zero or more, not {lr}")
+Size = Annotated[str | None, typer.Option(help="Of the model: tiny (the default), small, medium, large.")]
+Skew = Annotated[float | None, typer.Option(help="The share of each class that one shard has, such as 0.8.")]
+BatchSize = Annotated[int | None, typer.Option(help="On each peer. Default: the task's.")]
+Precision = Annotated[str | None, typer.Option(help=f"{', '.join(PRECISIONS)}. Default: the task's.")]
+Accumulate = Annotated[int, typer.Option(help="Batches to a step.")]
+Schedule = Annotated[str | None, typer.Option(help=f"{', '.join(SCHEDULES)}. Default: the task's.")]
 
 
 def duration(flag: str, text: str) -> float:
@@ -37,15 +39,19 @@ def duration(flag: str, text: str) -> float:
 def run(
     task: Annotated[
         str,
-        typer.Argument(
-            help="digits, logistic, logistic-exact, or your own as file.py:function or module:function."
-        ),
+        typer.Argument(help=f"{', '.join(BUILT_IN)}, or your own as file.py:function or module:function."),
     ],
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Train on part I (from 0) of N of the data.")
     ] = "0/1",
     data: Data = None,
     device: Device = "auto",
+    size: Size = None,
+    skew: Skew = None,
+    batch_size: BatchSize = None,
+    accumulate: Accumulate = 1,
+    precision: Precision = None,
+    schedule: Schedule = None,
     lr: LearningRate = None,
     seed: Annotated[
         int | None,
@@ -62,13 +68,17 @@ def run(
     defaults = {"run": task_name(task), "min_peers": part.count if part.count > 1 else None}
     if peers_file := load_settings(keywords, defaults).peers_file:
         read_peer_file(peers_file)
-    check_rate(lr)
+    seed = secrets.randbits(31) if seed is None else seed
+    options = Options(part, seed, device, lr, data, size, skew, batch_size, precision, accumulate, schedule)
+    if skew is not None and part.count == 1:
+        raise UsageError("--skew: it divides the data among shards, so give --shard too")
     padding = duration("--step-time", step_time)
 
-    from peer.tasks.runner import choose_device, run_task
+    from peer.tasks.machine import check_device, choose_device
+    from peer.tasks.runner import run_task
 
-    options = Options(part, secrets.randbits(31) if seed is None else seed, choose_device(device), lr, data)
-    built = build_task(task, options)
+    built = build_task(task, replace(options, device=choose_device(device, part.index)))
+    check_device(device, built.model)
     result = run_task(built, load_settings(keywords, {**defaults, **built.settings}), part, padding, history)
     if as_json:
         print(json.dumps(result))

@@ -4,13 +4,26 @@ import contextlib
 import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from peer.cli.flags import Json, with_settings
-from peer.cli.run import Data, Device, History, LearningRate, check_rate, duration
+from peer.cli.run import (
+    Accumulate,
+    BatchSize,
+    Data,
+    Device,
+    History,
+    LearningRate,
+    Precision,
+    Schedule,
+    Size,
+    Skew,
+    duration,
+)
 from peer.errors import UsageError
 from peer.settings import load_settings
 from peer.tasks.task import Options, Shard, build_task, task_name
@@ -34,6 +47,12 @@ def simulate(
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder for figures.")] = Path("figures"),
     data: Data = None,
     device: Device = "cpu",
+    size: Size = None,
+    skew: Skew = None,
+    batch_size: BatchSize = None,
+    accumulate: Accumulate = 1,
+    precision: Precision = None,
+    schedule: Schedule = None,
     lr: LearningRate = None,
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Decides the whole run.")] = 0,
     step_time: Annotated[str, typer.Option(help="A step's length, in virtual time.")] = "10ms",
@@ -55,24 +74,28 @@ def simulate(
         return
     defaults = {"run": task_name(task)}
     settings = load_settings(keywords, defaults)
-    check_rate(lr)
+    options = Options(
+        Shard(), seed, device, lr, data, size, skew, batch_size, precision, accumulate, schedule
+    )
     times = duration("--step-time", step_time), duration("--latency", latency)
     if not times[0]:
         raise UsageError("--step-time: should be above zero")
 
     from peer.lab.simulator import training
-    from peer.tasks.runner import choose_device, evaluate, history_writer
+    from peer.tasks.machine import check_device, choose_device
+    from peer.tasks.runner import evaluate, history_writer
     from peer.training.choosing import choose
 
     listed = len(choose(settings).layout.entries)
     if listed and nodes not in (None, listed):
         raise UsageError(f"--nodes: {settings.peers_file} lists {listed} peers, not {nodes}")
-    count, device = listed or nodes or 4, choose_device(device)
+    count, options = listed or nodes or 4, replace(options, device=choose_device(device))
     choice = choose(settings.model_copy(update={"min_peers": count}))
     tasks = [
-        build_task(task, Options(Shard(index, count), seed + index, device, lr, data))
+        build_task(task, replace(options, shard=Shard(index, count), seed=seed + index))
         for index in range(count)
     ]
+    check_device(device, tasks[0].model)
     settings = load_settings({**keywords, "min_peers": count}, {**defaults, **tasks[0].settings})
     if not (settings.steps or settings.total_steps):
         raise UsageError("steps: this task has no length of its own, so give --steps")

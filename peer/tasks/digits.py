@@ -4,7 +4,6 @@ The data is the test set of "Optical Recognition of Handwritten Digits" by E. Al
 (UCI Machine Learning Repository, 1998, CC BY 4.0), in the form that scikit-learn distributes.
 """
 
-import math
 from collections.abc import Iterator
 from importlib import resources
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from peer.errors import UsageError
+from peer.tasks.schedules import cosine
 from peer.tasks.task import Options, Task
 
 CLASSES = 10
@@ -30,19 +29,19 @@ def load() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
 
 
 def digits(options: Options) -> Task:
-    if options.data is not None:
-        raise UsageError("--data: digits comes with its own data")
     torch.set_num_threads(1)  # for so small a model, more threads only get in each other's way
     (pixels, labels), (test_pixels, test_labels) = ([t.to(options.device) for t in part] for part in load())
-    classes = options.shard.classes(CLASSES)
-    own = torch.isin(labels, torch.tensor(classes, device=options.device))
+    if options.skew is None:
+        own = torch.isin(labels, torch.tensor(options.shard.classes(CLASSES), device=options.device))
+    else:
+        own = options.shard.rows(labels.cpu(), options.skew)
     pixels, labels = pixels[own], labels[own]
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, CLASSES)).to(options.device)
-    generator = torch.Generator().manual_seed(options.seed)
+    generator, batch = torch.Generator().manual_seed(options.seed), options.batch_size or BATCH
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         while True:
-            rows = torch.randint(len(labels), (BATCH,), generator=generator)
+            rows = torch.randint(len(labels), (batch,), generator=generator)
             yield pixels[rows], labels[rows]
 
     def evaluate() -> dict[str, float]:
@@ -58,6 +57,7 @@ def digits(options: Options) -> Task:
         batches(),
         loss=lambda batch: cross_entropy(model(batch[0]), batch[1]),
         evaluate=evaluate,
-        schedule=lambda done: (1 + math.cos(math.pi * done)) / 2,
+        schedule=cosine,
         settings={"steps": 2000, "max_local_steps": 20},
+        generator=generator,
     )

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from peer.errors import UsageError
 from peer.tasks.logistic_problem import FEATURES, MU, RHO, LogisticProblem, sample_rows
 from peer.tasks.task import Options, Task
 
@@ -25,8 +24,6 @@ def logistic_exact(options: Options) -> Task:
 
 
 def _task(options: Options, batches: Iterable[slice]) -> Task:
-    if options.data is not None:
-        raise UsageError("--data: logistic comes with its own data")
     torch.set_num_threads(1)  # for so small a model, more threads only get in each other's way
     device = "cpu" if options.device.startswith("mps") else options.device  # MPS has no float64
     problem = LogisticProblem(options.shard.count)

@@ -14,6 +14,7 @@ import torch
 from peer.errors import PeerError, UsageError
 from peer.settings import Settings
 from peer.status import finite
+from peer.tasks.machine import Cores
 from peer.tasks.stepper import Stepper
 from peer.tasks.task import Shard, Task, mixed_seed
 from peer.text import byte_size, describe_metrics, log
@@ -21,20 +22,10 @@ from peer.training.folder import FolderInUseError, StateFolder, user_state_path
 from peer.training.joining import join_with
 from peer.training.swarm import Swarm
 
-__all__ = ["Stepper", "choose_device", "evaluate", "history_writer", "run_task", "train_alone"]
+__all__ = ["Stepper", "evaluate", "history_writer", "run_task", "train_alone"]
 
 EVALUATE_EVERY = 0.25  # seconds, unless that would take more than a twentieth of the time
 REPORT_EVERY = 5.0
-
-
-def choose_device(name: str) -> str:
-    if name == "auto":
-        return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=name).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise UsageError(f"--device: cannot use {name!r}: {str(error).splitlines()[0][:200]}") from None
-    return name
 
 
 def evaluate(task: Task) -> dict[str, float]:
@@ -59,6 +50,8 @@ def run_task(
     task: Task, settings: Settings, shard: Shard, step_time: float = 0.0, history: Path | None = None
 ) -> dict[str, Any]:
     """Train as one peer until the run ends, and return what `peer run --json` prints."""
+    if task.schedule and not (settings.steps or settings.total_steps):
+        raise UsageError("steps: a learning-rate schedule needs the run's length, so give --steps")
     step = Stepper(task)
     with (
         history_writer(history) as record,
@@ -67,17 +60,20 @@ def run_task(
         ) as swarm,
     ):
         _vary_batches(task, shard, swarm)
+        cores = Cores(swarm)
+        cores.share()
         began = due = evaluate_at = time.monotonic()
         report_at, own_steps = began + REPORT_EVERY, 0
         for batch in swarm.batches(task.batches):
             swarm.log(train_loss=(loss := step(batch, _share_done(swarm, settings))))
             own_steps += 1
             if (now := time.monotonic()) >= evaluate_at:
+                cores.share()
                 metrics = evaluate(task)
                 evaluate_at = now + max(EVALUATE_EVERY, 20 * (time.monotonic() - now))
                 swarm.log(**metrics)
                 row = {"seconds": round(now - began, 3), "step": swarm.step, "own_steps": own_steps}
-                record({**row, "peers": len(swarm.members), "train_loss": float(loss.detach()), **metrics})
+                record({**row, "peers": len(swarm.members), "train_loss": float(loss), **metrics})
                 if now >= report_at:
                     report_at = now + REPORT_EVERY
                     _report(swarm, metrics)
