@@ -13,11 +13,10 @@ from urllib.parse import parse_qs
 from peer.dashboard import metrics
 from peer.dashboard.history import History
 from peer.dashboard.listener import Listener
+from peer.dashboard.view import SAMPLE_EVERY, pause_after
 from peer.text import log
 
-SAMPLE_EVERY = 1.0
-MEMBERS_A_SECOND = 40  # a larger swarm is sampled less often, so that watching it costs no more
-
+THREAD = "peer-dashboard"
 JAVASCRIPT, CSS = "text/javascript; charset=utf-8", "text/css; charset=utf-8"
 FILES = {
     "index.html": "text/html; charset=utf-8",
@@ -37,9 +36,7 @@ def serve(host: str, port: int, status: Status) -> Iterator[int]:
     dashboard = _Dashboard(status)
     stop, stopped = socket.socketpair()
     with stop, stopped, Listener(host, port, dashboard.page) as listener:
-        thread = threading.Thread(
-            target=dashboard.run, args=(listener, stopped), name="peer-dashboard", daemon=True
-        )
+        thread = threading.Thread(target=dashboard.run, args=(listener, stopped), name=THREAD, daemon=True)
         thread.start()
         try:
             yield listener.server_address[1]
@@ -85,7 +82,7 @@ class _Dashboard:
         try:
             status = self._status()
             self._history.add(status)
-            pause = max(pause, len(status["members"]) / MEMBERS_A_SECOND)
+            pause = pause_after(status)
         except Exception:
             if not self._failed:
                 log.exception("the dashboard could not read this peer's status")

@@ -7,12 +7,19 @@ from typing import Any
 
 from peer.text import printable
 
+SAMPLE_EVERY = 1.0
+MEMBERS_A_SECOND = 40
 MOST_PEERS = 128  # drawn one by one; the rest count only in the totals and the events
 MOST_EVENTS = 300
 GONE_SHOWN_FOR = 300.0
 READINGS = 5  # rates span this many of a member's reports
 
 Json = dict[str, Any]
+
+
+def pause_after(status: Mapping[str, Any]) -> float:
+    """A large swarm is sampled less often, so that watching it costs no more."""
+    return max(SAMPLE_EVERY, len(status["members"]) / MEMBERS_A_SECOND)
 
 
 class _Readings:
