@@ -11,35 +11,26 @@ and the next fragment from the two messages alone.
 import math
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from zlib import crc32
-
-import torch
-from torch import Tensor
 
 from peer import limits
 from peer.algorithms.pacing import LARGEST_FRAGMENT, Pacer, Policy
 from peer.algorithms.progress import Progress
 from peer.protocol.edge import Message, Settled
 from peer.protocol.lineage import absurd, far_apart
-from peer.tensors.codecs import BLOCK, CODECS, Codec
+from peer.tensors.codecs import BLOCK, CODECS
+from peer.tensors.exchanging import Exchange, Fragment
+from peer.tensors.fusing import fuser_for
 from peer.tensors.raw import from_bytes, peak, to_bytes
+from peer.tensors.reference import Reference
 from peer.tensors.replica import Replica
 from peer.wire.peer_pb2 import Half
 
 SEEDING_CODEC = "int8"  # the coarsest that may send whole weights, as it must against a reference of zeros
 CHECK_EVERY = 8  # exchanges between two comparisons of the references, on average
+PLACE_EVERY = 16  # exchanges between two looks at the device's memory
+FULL_SIZE_AFTER = 2  # steps; by then the trainer has its moments and has held its activations beside them
 PRECISION = list(CODECS)
-
-
-@dataclass(frozen=True)
-class Fragment:
-    start: int
-    stop: int
-    codec: str
-
-    def __len__(self) -> int:
-        return self.stop - self.start
 
 
 class Gossip:
@@ -52,6 +43,7 @@ class Gossip:
         self.progress = progress
         self.policy = policy
         self.work_clock = work_clock
+        self.fuser = fuser_for(replica.device)
         self.hurried = False
         self.starved = False  # an edge is waiting for the trainer to earn a turn
         self.answered = threading.Event()
@@ -95,7 +87,7 @@ class GossipEdge:
         self._pacer = pacer
         self._fragment: Fragment | None = None  # the first exchange only agrees on one
         self._cursor = crc32(seed) % (self._replica.size // BLOCK) * BLOCK  # edges take turns on the model
-        self._reference: Tensor | None = None
+        self._reference: Reference | None = None
         self._unseeded = self._replica.size
         self._uses_reference = False
         self._released = False
@@ -111,7 +103,7 @@ class GossipEdge:
         self._gossip.edges.discard(self)
 
     def compose(self, number: int, void: bool) -> Message:
-        gossip, fragment, started = self._gossip, self._fragment, self._gossip.work_clock()
+        gossip, fragment = self._gossip, self._fragment
         edges = max(len(gossip.edges), 1)
         codec, size = self._pacer.wish(gossip.progress.speed, edges)
         half = Half(
@@ -124,9 +116,10 @@ class GossipEdge:
         )
         if void or fragment is None or self._released:
             return half, b""
-        x = self._replica.read(fragment.start, fragment.stop)
-        statistics = self._replica.read(*self._statistics_range(fragment))
-        half.peak = max(half.peak, peak(x)) if math.isfinite(peak(statistics)) else math.inf
+        lane = self._replica.lane
+        if self._reference and number % PLACE_EVERY == 2 and gossip.progress.own_steps >= FULL_SIZE_AFTER:
+            lane.run(self._reference.find_place, gossip.work_clock)
+        payload, self._cost = lane.run(lambda: self._encode(fragment, number, half), gossip.work_clock)
         if absurd(half.peak, self.their_peak):
             return half, b""
         half.void, half.rest = False, self._pacer.rest(edges)
@@ -134,15 +127,7 @@ class GossipEdge:
         half.open_exchanges = len(others)
         half.damping = self._damping(fragment, others)
         self.in_flight, self._read_at_step = fragment, gossip.progress.own_steps
-        seed = self._exchange_seed(number)
-        if (r := self._reference_for(fragment)) is not None:
-            if crc32(seed) % CHECK_EVERY == 0:
-                half.reference_check = crc32(to_bytes(r))
-            if not CODECS[fragment.codec].lossless:
-                x -= r
-        parts = [*CODECS[fragment.codec].encode(x, seed), to_bytes(statistics)]
-        self._cost = gossip.work_clock() - started
-        return half, b"".join(parts)
+        return half, payload
 
     def settle(self, mine: Message, theirs: Message) -> Settled:
         gossip, fragment, (own, other) = self._gossip, self._fragment, (mine[0], theirs[0])
@@ -159,11 +144,13 @@ class GossipEdge:
             return Settled.VOID
         if own.reference_check != other.reference_check:
             return Settled.UNFIT
-        started = gossip.work_clock()
-        if (disagreement := self._mix(fragment, mine, theirs)) is None:
+        disagreement, cost = self._replica.lane.run(
+            lambda: self._mix(fragment, mine, theirs), gossip.work_clock
+        )
+        if disagreement is None:
             return Settled.REJECTED
         gossip.progress.mix(own.count, other.count, 0.5 / (1 + max(own.open_exchanges, other.open_exchanges)))
-        self._pacer.worked(len(fragment), 2 * len(mine[1]), self._cost + gossip.work_clock() - started)
+        self._pacer.worked(len(fragment), 2 * len(mine[1]), self._cost + cost)
         self._flight_steps = gossip.progress.own_steps - self._read_at_step
         self._cursor = fragment.stop % self._replica.size
         self._unseeded -= len(fragment) if self._uses_reference else 0
@@ -172,30 +159,42 @@ class GossipEdge:
         gossip.on_mixed(self._name, disagreement)
         return Settled.MIXED
 
+    def _encode(self, fragment: Fragment, number: int, half: Half) -> bytes:
+        """Our payload. What is learned of the weights on the way goes into `half`."""
+        start, stop = self._statistics_range(fragment)
+        statistics = self._replica.read(start, stop) if start < stop else None
+        exchange = self._exchange(fragment, number)
+        largest, parts = exchange.offer()
+        half.peak = max(half.peak, largest)
+        if statistics is not None:
+            half.peak = half.peak if math.isfinite(peak(statistics)) else math.inf
+            parts.append(to_bytes(statistics))
+        if crc32(self._exchange_seed(number)) % CHECK_EVERY == 0:
+            half.reference_check = exchange.reference_check() or 0
+        return b"".join(parts)
+
     def _mix(self, fragment: Fragment, mine: Message, theirs: Message) -> float | None:
         """Apply an exchange and return the ends' RMS difference; None if their message is unfit."""
-        if len(theirs[1]) != len(mine[1]):
+        replica, own, other = self._replica, memoryview(mine[1]), memoryview(theirs[1])
+        if len(other) != len(own):
             return None
-        codec = CODECS[fragment.codec]
-        (q_i, s_i), (q_j, s_j) = self._decode(codec, fragment, mine), self._decode(codec, fragment, theirs)
-        difference, drift = q_j - q_i, s_j - s_i
+        split = CODECS[fragment.codec].size(len(fragment), replica.dtype)
+        difference = self._exchange(fragment, mine[0].number).mix(own[:split], other[:split])
         largest = max(mine[0].peak, theirs[0].peak, self._gossip.sound_peak)
-        if absurd(peak(difference), largest) or not math.isfinite(peak(drift)):
+        # No value exceeds the norm, so the search for the largest is seldom needed.
+        if absurd(difference.norm, largest) and absurd(difference.peak(), largest):
             return None
+        corrections = difference.pieces
+        if split < len(own):
+            s_i, s_j = (from_bytes(data[split:], replica.dtype, replica.device) for data in (own, other))
+            if not math.isfinite(peak(drift := s_j - s_i)):
+                return None
+            corrections.append((self._statistics_range(fragment)[0], drift))
         w = 0.5 / max(mine[0].damping, theirs[0].damping)
-        self._replica.correct(fragment.start, difference, w)
-        self._replica.correct(self._statistics_range(fragment)[0], drift, w)
-        if (r := self._reference_for(fragment)) is not None:
-            if codec.lossless:
-                r.zero_()
-            r.add_(q_i.add_(q_j).float(), alpha=0.5)
-        return math.sqrt(float(difference.dot(difference)) / len(fragment))
-
-    def _decode(self, codec: Codec, fragment: Fragment, message: Message) -> tuple[Tensor, Tensor]:
-        dtype, device = self._replica.dtype, self._replica.device
-        payload, split = memoryview(message[1]), codec.size(len(fragment), dtype)
-        q = codec.decode(payload[:split], self._exchange_seed(message[0].number), dtype, device)
-        return q, from_bytes(payload[split:], dtype, device)
+        with replica.lock:  # a snapshot has all of an exchange or none
+            while corrections:  # each piece's memory serves for the next
+                replica.correct(*corrections.pop(), w)
+        return difference.norm / math.sqrt(len(fragment))
 
     def _plan(self, own: Half, other: Half) -> None:
         """Settle on the next fragment: the smaller and coarser of the two wishes."""
@@ -228,14 +227,12 @@ class GossipEdge:
         size, extra = self._replica.size, self._replica.statistics_size
         return size + fragment.start * extra // size, size + fragment.stop * extra // size
 
-    def _reference_for(self, fragment: Fragment) -> Tensor | None:
-        if self._released or not self._uses_reference:
-            return None
-        if self._reference is None:
-            self._reference = torch.zeros(
-                self._replica.size, dtype=torch.float32, device=self._replica.device
-            )
-        return self._reference[fragment.start : fragment.stop]
+    def _exchange(self, fragment: Fragment, number: int) -> Exchange:
+        gossip, replica = self._gossip, self._replica
+        if self._reference is None and self._uses_reference and not self._released:
+            self._reference = Reference(replica.size, replica.device, replica.room)
+        fuser = gossip.fuser if gossip.progress.own_steps >= FULL_SIZE_AFTER else None
+        return Exchange(replica, fragment, self._reference, self._exchange_seed(number), fuser)
 
     def _exchange_seed(self, number: int) -> bytes:
         return self._seed + number.to_bytes(8, "big")

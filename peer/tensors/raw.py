@@ -3,24 +3,30 @@
 import hashlib
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from peer.tensors.devices import to_device, to_host
 
 
 def to_bytes(tensor: Tensor) -> memoryview:
     """The values in row-major order; no copy for a contiguous CPU tensor."""
     if tensor.numel() == 0:
         return memoryview(b"")
-    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    if tensor.stride() != (1,) or not tensor.is_cpu or tensor.requires_grad or tensor.is_conj():
+        tensor = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    return tensor.view(torch.uint8).numpy().data
 
 
 def from_bytes(data: bytes | memoryview, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if len(data) == 0:
+    return from_parts([data], dtype, device)
+
+
+def from_parts(parts: Iterable[bytes | memoryview], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Copied, because torch has no read-only tensors and a part may be unaligned.
+    if not (data := bytearray().join(parts)):
         return torch.empty(0, dtype=dtype, device=device)
-    # Copied, because torch has no read-only tensors and `data` may be unaligned.
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy()).view(dtype).to(device)
+    return to_device(torch.frombuffer(data, dtype=dtype), device)
 
 
 def real(tensor: Tensor) -> Tensor:
@@ -33,8 +39,11 @@ def peak(tensor: Tensor) -> float:
     """The largest magnitude; infinite if any value is not finite."""
     if tensor.numel() == 0:
         return 0.0
-    low, high = (float(end) for end in torch.aminmax(real(tensor)))
-    return max(-low, high) if low == low else float("inf")
+    return magnitude(*map(float, to_host(*torch.aminmax(real(tensor)))))
+
+
+def magnitude(least: float, greatest: float) -> float:
+    return max(-least, greatest) if least == least else float("inf")
 
 
 def digest(tensors: Iterable[Tensor]) -> bytes:

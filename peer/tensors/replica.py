@@ -1,7 +1,7 @@
 """A model's mixed tensors as one flat vector, with corrections that wait for the training thread.
 
 Weights come first, each padded to whole blocks; float buffers follow. Any thread may read and correct.
-Only `land` writes to the model.
+Only `land` and `write` change the model.
 """
 
 import threading
@@ -13,100 +13,115 @@ import torch
 from torch import Tensor
 
 from peer.tensors.codecs import BLOCK
+from peer.tensors.devices import HOST, Room, pieces, to_device, to_host, working_device
+from peer.tensors.lanes import lane_for
 from peer.tensors.manifest import Manifest
 from peer.tensors.raw import peak, real, to_bytes
+from peer.tensors.waiting import Waiting
 
 SKETCH_MATRICES = 16
 SKETCH_SAMPLES = 256  # a matrix's cosine comes out within about 0.03
-STRIDE = 1 << 22  # whole-model passes go in pieces of this many values, to bound their memory
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Slot:
     name: str
     get: Callable[[], Tensor]
     start: int
     stop: int
+    padding: Tensor
+    address: int = -1  # of the tensor when `values` and `plain` were worked out
+    values: Tensor = None  # type: ignore[assignment]  # its memory; flat, unless its strides forbid that
+    plain: bool = False  # flat, and of the replica's type and device, so a correction is simply added
+    remainder: Tensor | None = None  # what could not land; it is tried again with the next correction
 
 
 class Replica:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, spare_memory: Callable[[], float] | None = None) -> None:
+        """`spare_memory` stands in for the probe of the device's free bytes."""
         self.manifest = manifest
         self.lock = threading.RLock()
+        tensors = [real(tensor) for tensor in manifest.mixed().values()]
+        wide = any(tensor.dtype == torch.float64 for tensor in tensors)
+        self.dtype = torch.float64 if wide else torch.float32
+        self.device = working_device(tensors[0].device)
+        self.lane = lane_for(self.device)
+        self.room = Room(self.device, spare_memory)
+        self.waiting = Waiting(self.lane, self.room)
+        zeros = torch.zeros(BLOCK, dtype=self.dtype, device=self.device)
+        self.lane.watch(zeros)
         self._slots: list[_Slot] = []
         end = 0
         for name, tensor in manifest.weights.items():
-            self._slots.append(_Slot(name, _constant(tensor), end, end + real(tensor).numel()))
-            end += -(-real(tensor).numel() // BLOCK) * BLOCK
+            count = real(tensor).numel()
+            self._slots.append(_Slot(name, _constant(tensor), end, end + count, zeros[: -count % BLOCK]))
+            end += count + -count % BLOCK
         self.size = end  # of the weights alone
         for name, buffer in manifest.statistics.items():
-            self._slots.append(_Slot(name, buffer.get, end, end + buffer.get().numel()))
+            self._slots.append(_Slot(name, buffer.get, end, end + buffer.get().numel(), zeros[:0]))
             end = self._slots[-1].stop
         self.statistics_size = end - self.size
+        self._end = end
         self._starts = [slot.start for slot in self._slots]
         self._named = {slot.name: slot for slot in self._slots}
-        wide = any(real(slot.get()).dtype == torch.float64 for slot in self._slots)
-        self.dtype = torch.float64 if wide else torch.float32
-        self.device = self._slots[0].get().device
-        self._waiting = torch.zeros(end, dtype=self.dtype, device=self.device)
-        self._unlanded: set[tuple[int, int]] = set()
 
     def read(self, start: int, stop: int) -> Tensor:
         """A copy of a range, waiting corrections included."""
-        with self.lock:
-            values = self._waiting[start:stop].clone()
+        values = torch.empty(stop - start, dtype=self.dtype, device=self.device)
+        if start == stop:
+            return values
+        with self.lock, self.lane.using(start, stop):
+            parts, extras, at = [], self.waiting.pieces(start, stop), start
             for slot, low, high in self._overlaps(start, stop):
-                own = real(slot.get()).reshape(-1)[low - slot.start : high - slot.start]
-                values[low - start : high - start].add_(own.to(self.device))
+                if at < low:  # the range begins in padding
+                    parts.append(values.new_zeros(low - at))
+                parts.append(self._part(slot, low - slot.start, high - slot.start))
+                if slot.remainder is not None:
+                    extras.append(
+                        (low, self.lane.borrow(slot.remainder)[low - slot.start : high - slot.start])
+                    )
+                at = min(high + -high % BLOCK, stop) if high == slot.stop <= self.size else high
+                if at > high:
+                    parts.append(slot.padding if at % BLOCK == 0 else slot.padding[: at - high])
+            if at < stop:
+                parts.append(values.new_zeros(stop - at))
+            torch.cat(parts, out=values)
+            for low, extra in extras:
+                values[low - start : low - start + extra.shape[0]].add_(to_device(extra, self.device))
         return values
 
     def correct(self, start: int, delta: Tensor, weight: float) -> None:
-        if len(delta):
-            with self.lock:
-                self._waiting[start : start + len(delta)].add_(delta, alpha=weight)
-                self._unlanded.add((start, start + len(delta)))
-                if len(self._unlanded) > 256:  # the trainer is busy elsewhere
-                    self._unlanded = {(0, len(self._waiting))}
+        if count := delta.shape[0]:
+            with self.lock, self.lane.using(start, start + count):
+                self.waiting.add(start, to_device(delta, self.device).to(self.dtype), weight)
 
     def land(self) -> None:
         """Move the waiting corrections into the model. For the training thread, between steps."""
-        if not self._unlanded:
+        if not self.waiting.size:
             return
         with self.lock:
-            for start, stop in self._unlanded:
-                for slot, low, high in self._overlaps(start, stop):
-                    target = real(slot.get())
-                    if target.is_contiguous():
-                        _land(
-                            slot.name,
-                            target.view(-1)[low - slot.start : high - slot.start],
-                            self._waiting[low:high],
-                        )
-                    else:
-                        _land(slot.name, target, self._waiting[slot.start : slot.stop].view(target.shape))
-            self._unlanded.clear()
+            for start, delta in self.waiting.take():
+                with self.lane.using(start, start + delta.shape[0]):
+                    self._land(start, to_device(delta, self.device))
 
     def write(self, values: Tensor) -> None:
         """Set the whole vector. For the training thread."""
-        with self.lock:
+        with self.lock, self.lane.using(0, self._end):
+            self.forget_waiting()
             for slot in self._slots:
                 target = real(slot.get())
                 wanted = values[slot.start : slot.stop].view(target.shape)
                 target.copy_(wanted)
                 if target.dtype != self.dtype:  # what rounding drops is kept for later
-                    torch.sub(
-                        wanted,
-                        target.to(self.device),
-                        out=self._waiting[slot.start : slot.stop].view(target.shape),
-                    )
+                    self._remainder(slot).copy_((wanted - target.to(wanted.device)).view(-1))
 
     def read_gradient(self) -> Tensor:
         """Laid out as the weights are, with zeros for buffers and for weights that have none."""
-        values = torch.zeros_like(self._waiting)
+        values = torch.zeros(self._end, dtype=self.dtype, device=self.device)
         for name, weight in self.manifest.weights.items():
-            if (gradient := weight.grad) is not None:
-                slot = self._named[name]
-                values[slot.start : slot.stop] = real(gradient.to_dense()).reshape(-1)
+            if weight.grad is not None:
+                slot, gradient = self._named[name], real(weight.grad.to_dense())
+                values[slot.start : slot.stop].view(gradient.shape).copy_(gradient)
         return values
 
     def write_gradient(self, values: Tensor) -> None:
@@ -118,34 +133,79 @@ class Replica:
 
     def add_waiting(self, name: str, copy: Tensor) -> None:
         """Bring a copy of one of the model's tensors up to date."""
-        if self._unlanded and (slot := self._named.get(name)):
-            target = real(copy)
-            _land(name, target, self._waiting[slot.start : slot.stop].view(target.shape).clone())
+        if self.waiting.size and (slot := self._named.get(name)):
+            with self.lock, self.lane.using(slot.start, slot.stop):
+                for low, delta in self.waiting.pieces(slot.start, slot.stop):
+                    remainder = None if slot.remainder is None else self.lane.borrow(slot.remainder)
+                    _add(name, real(copy), low - slot.start, delta, remainder)
 
     def forget_waiting(self) -> None:
         with self.lock:
-            self._waiting.zero_()
-            self._unlanded.clear()
+            for _ in self.waiting.take():
+                pass
+            for slot in self._slots:
+                slot.remainder = None
 
     def peak(self) -> float:
         """The largest weight; infinite if any weight or statistic is not finite."""
-        if peak(self.read(self.size, len(self._waiting))) == float("inf"):
+        if self._peak(self.size, self._end) == float("inf"):
             return float("inf")
-        return max(peak(self.read(at, min(at + STRIDE, self.size))) for at in range(0, self.size, STRIDE))
+        return self._peak(0, self.size)
 
     def sketch(self) -> list[bytes]:
         """The same few values of the same few weight matrices on every peer."""
         weights = [slot for slot in self._slots if slot.start < slot.stop <= self.size]
         matrices = [slot for slot in weights if slot.get().dim() >= 2] or weights
         samples = []
-        with self.lock:
-            for slot in matrices[:: -(-len(matrices) // SKETCH_MATRICES)]:
-                count = slot.stop - slot.start
-                # A prime stride visits distinct places in many rows and columns.
-                places = torch.arange(min(count, SKETCH_SAMPLES)) * 2_147_483_647 % count
-                own = real(slot.get()).reshape(-1)[places].to(self.device)
-                samples.append(bytes(to_bytes((own + self._waiting[slot.start + places]).float())))
-        return samples
+        for slot in matrices[:: -(-len(matrices) // SKETCH_MATRICES)]:
+            count = slot.stop - slot.start
+            # A prime stride visits distinct places in many rows and columns.
+            places = torch.arange(min(count, SKETCH_SAMPLES), device=HOST) * 2_147_483_647 % count
+            sample = torch.empty(len(places), dtype=self.dtype, device=self.device)
+            for low, high in pieces(0, count, self.device):
+                if len(inside := ((low <= places) & (places < high)).nonzero().view(-1)):
+                    values = self.read(slot.start + low, slot.start + high)
+                    sample[to_device(inside, self.device)] = values[
+                        to_device(places[inside] - low, self.device)
+                    ]
+            samples.append(sample.float())
+        return [bytes(to_bytes(sample)) for sample in to_host(*samples)]
+
+    def _peak(self, start: int, stop: int) -> float:
+        # Read back once: on a GPU each reading waits for the steps that are queued.
+        ends = [end for span in pieces(start, stop, self.device) for end in torch.aminmax(self.read(*span))]
+        return peak(torch.stack(ends)) if ends else 0.0
+
+    def _land(self, start: int, delta: Tensor) -> None:
+        targets, cuts = [], []
+        for slot, low, high in self._overlaps(start, start + delta.shape[0]):
+            first, last = low - slot.start, high - slot.start
+            if slot.plain:
+                targets.append(self._part(slot, first, last))
+                cuts += [low - start, high - start]
+                continue
+            exact = slot.values.dtype == self.dtype and not _is_variance(slot.name)
+            remainder = None if exact else self._remainder(slot)
+            left = _add(slot.name, slot.values, first, delta[low - start : high - start], remainder)
+            if remainder is not None:
+                remainder[first:last] = left
+        if targets:  # one call, and on a GPU one kernel, for any number of small tensors
+            torch._foreach_add_(targets, delta.tensor_split(cuts)[1::2])
+
+    def _part(self, slot: _Slot, first: int, last: int) -> Tensor:
+        """Some of a tensor's values, flat and on the replica's device: a view, if the slot is plain."""
+        if slot.plain:
+            return slot.values if last - first == slot.stop - slot.start else slot.values[first:last]
+        rows, skip = _rows(slot.values, first, last)
+        return to_device(rows.reshape(-1)[skip : skip + last - first], self.device)
+
+    def _remainder(self, slot: _Slot) -> Tensor:
+        if slot.remainder is None:
+            count = slot.stop - slot.start
+            device = self.device if self.room.has(count * self.dtype.itemsize) else HOST
+            slot.remainder = torch.zeros(count, dtype=self.dtype, device=device)
+            self.lane.watch(slot.remainder)
+        return slot.remainder
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[_Slot, int, int]]:
         for index in range(max(bisect_right(self._starts, start) - 1, 0), len(self._slots)):
@@ -153,21 +213,44 @@ class Replica:
             if slot.start >= stop:
                 return
             if (low := max(start, slot.start)) < (high := min(stop, slot.stop)):
+                if (tensor := slot.get()).data_ptr() != slot.address:
+                    self._look_again(slot, tensor)
                 yield slot, low, high
+
+    def _look_again(self, slot: _Slot, tensor: Tensor) -> None:
+        """Modules may replace their buffers, and scripts a parameter's `data`."""
+        values = real(tensor)
+        flat = values.is_contiguous()
+        slot.address, slot.values = values.data_ptr(), values.view(-1) if flat else values
+        alike = (values.dtype, values.device) == (self.dtype, self.device)
+        slot.plain = flat and alike and not _is_variance(slot.name)
+        self.lane.watch(values)
 
 
 def _constant(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: tensor
 
 
-def _land(name: str, target: Tensor, waiting: Tensor) -> None:
-    """Add `waiting` to `target`. What cannot land now stays in `waiting`, so the sum is kept."""
-    is_variance = name.endswith("running_var")
-    if target.dtype.itemsize >= 4 and not is_variance:
-        target.add_(waiting.to(target.device))
-        waiting.zero_()
-        return
-    wanted = waiting.to(target.device) + target
+def _is_variance(name: str) -> bool:
+    return name.endswith("running_var")
+
+
+def _rows(tensor: Tensor, first: int, last: int) -> tuple[Tensor, int]:
+    """A small view that holds a range of a tensor's values, and how many of its own come before those."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)[first:last], 0
+    row = tensor.numel() // tensor.shape[0]
+    return tensor[first // row : -(-last // row)], first % row
+
+
+def _add(name: str, tensor: Tensor, first: int, delta: Tensor, remainder: Tensor | None) -> Tensor:
+    """Add a correction and the remainder to a range of any tensor. Returns what could not land."""
+    count = delta.shape[0]
+    rows, skip = _rows(tensor, first, first + count)
+    if remainder is not None:
+        delta = delta + to_device(remainder[first : first + count], delta.device)
+    whole = torch.nn.functional.pad(delta, (skip, rows.numel() - skip - count))
+    wanted = whole.view(rows.shape).add_(before := to_device(rows, delta.device))
     # A late correction can exceed a variance that has fallen since.
-    target.copy_(torch.maximum(wanted, target / 4) if is_variance else wanted)
-    waiting.copy_(wanted.sub_(target))
+    rows.copy_(torch.maximum(wanted, before / 4) if _is_variance(name) else wanted)
+    return wanted.sub_(to_device(rows, delta.device)).view(-1)[skip : skip + count]
