@@ -29,7 +29,7 @@ from peer.protocol.dialling import DialResult
 from peer.protocol.rounds import Call, Mean
 from peer.protocol.stack import Stack
 from peer.settings import Settings
-from peer.status import figures, member_table, neighbour_graph_gap
+from peer.status import figures, member_ids, member_table, neighbour_graph_gap
 from peer.tensors.averaging import Bundle, combine
 from peer.text import listing, log, show_log
 from peer.wire.peer_pb2 import Pulse, Record
@@ -89,7 +89,8 @@ class Engine:
             return
         try:
             if linger and self._crash is None:
-                self.stand_aside(confirm=True)
+                if self.neighbourhood:
+                    self.host.soon(partial(self.neighbourhood.lockstep.stand_aside, confirm=True))
                 threads.wait(self.until(lambda: not self._owes()))
         finally:
             self.closed = True
@@ -98,16 +99,14 @@ class Engine:
             threads.wait(self._close())
             self.host.close()
 
-    def stand_aside(self, confirm: bool = False) -> None:
-        if self.neighbourhood:
-            self.host.soon(partial(self.neighbourhood.lockstep.stand_aside, confirm))
-
     def drive(
-        self, work: Coroutine[Any, Any, T], give_up: Callable[[], object], timeout: float | None = None
+        self,
+        work: Coroutine[Any, Any, T],
+        abandon: Callable[[], None],
+        give_up: Callable[[], object],
+        timeout: float | None = None,
     ) -> T:
-        """Run lockstep work on this thread. With `give_up`, it goes on without the neighbours."""
-        assert self.neighbourhood is not None
-        leave_epoch = partial(self.host.soon, self.neighbourhood.lockstep.leave_epoch)
+        """Run an algorithm's work on this thread. `abandon` makes it go on without the others."""
         deadline = self.host.now() + (math.inf if timeout is None else timeout)
 
         def answer(request: Wait) -> object:
@@ -122,7 +121,7 @@ class Engine:
                         f"timed out after {timeout:g} s; every live peer must make this call"
                     )
                 if give_up():
-                    leave_epoch()
+                    self.host.soon(abandon)
 
         try:
             request = work.send(None)
@@ -133,7 +132,7 @@ class Engine:
             return result
         except BaseException:
             work.close()
-            leave_epoch()
+            self.host.soon(abandon)
             raise
 
     def check(self) -> None:
@@ -188,13 +187,16 @@ class Engine:
         return sorted(record.name for record in self.mesh.membership.members.values())
 
     def status(self) -> dict[str, Any]:
-        records, own, lockstep = self.mesh.membership.members, self._pulse(), self.neighbourhood
+        records, lockstep = self.mesh.membership.members, self.neighbourhood
+        own = self.stack.heartbeats.fresh_pulse()
         return {
             "run": self.identity.run,
             "name": self.identity.name,
             "address": self.address,
             "http": self.http,
             **figures(own),
+            "steps": self.settings.steps,
+            "left": member_ids(self.mesh.membership.leavers),
             "graph_changes": self.mesh.membership.changes,
             "spectral_gap": lockstep.spectral_gap
             if lockstep and lockstep.in_use

@@ -130,7 +130,7 @@ class Neighbourhood:
             given = sum(weight for remote, weight in row.gives.items() if remote not in missed | unfit)
             scale += sum(row.takes[remote] for remote in terms) - given
         disagreement = bundle.blend(
-            scale, [(row.takes[remote], terms[remote][1]) for remote in sorted(terms)]
+            scale, own, [(row.takes[remote], terms[remote][1]) for remote in sorted(terms)]
         )
         return Round({self._names[remote]: theirs for remote, (theirs, _) in terms.items()}, disagreement)
 

@@ -95,9 +95,9 @@ class _BaseNode(Member):
         return await self._engine.average(bundle, timeout)
 
     def _neighbor_average(
-        self, tensors: Tensors, timeout: float | None, cancelled: Callable[[], bool]
+        self, tensors: Tensors, codec: str, timeout: float | None, cancelled: Callable[[], bool]
     ) -> Average:
-        bundle = Bundle(tensors)
+        bundle = Bundle(tensors, codec=codec)
 
         async def one_round() -> Round:
             await self._neighbourhood.begin()
@@ -109,8 +109,9 @@ class _BaseNode(Member):
 
         if not self._neighbourhood.in_use:
             threads.wait(self._look_for_peers())
+        leave_epoch = self._neighbourhood.lockstep.leave_epoch
         with self._mixing:
-            result = self._engine.drive(one_round(), check_cancelled, timeout)
+            result = self._engine.drive(one_round(), leave_epoch, check_cancelled, timeout)
         self._exchanges, self._disagreement = self._exchanges + len(result.heard), result.disagreement
         return Average(tensors, sorted([self.name, *result.heard]))
 
@@ -144,17 +145,21 @@ class Node(_BaseNode):
         """Block until `count` peers are live, this one included."""
         threads.wait(self._wait_for(count, timeout))
 
-    def average(self, tensors: Tensors, weight: float = 1, *, timeout: float | None = None) -> Average:
+    def average(
+        self, tensors: Tensors, weight: float = 1, *, codec: str = "none", timeout: float | None = None
+    ) -> Average:
         """Replace `tensors` with their weighted mean over the live peers, all of which must call this.
 
         If it raises, the tensors are as they were.
         """
-        bundle = Bundle(tensors, weight)
+        bundle = Bundle(tensors, weight, codec)
         return deliver(tensors, bundle, threads.wait(self._average(bundle, timeout)))
 
-    def neighbor_average(self, tensors: Tensors, *, timeout: float | None = None) -> Average:
+    def neighbor_average(
+        self, tensors: Tensors, *, codec: str = "none", timeout: float | None = None
+    ) -> Average:
         """One round X <- W X on the topology, in place. All live peers must call this."""
-        return self._neighbor_average(tensors, timeout, lambda: False)
+        return self._neighbor_average(tensors, codec, timeout, lambda: False)
 
 
 class AsyncNode(_BaseNode):
@@ -172,14 +177,18 @@ class AsyncNode(_BaseNode):
     async def wait_for(self, count: int, timeout: float | None = None) -> None:
         await asyncio.wrap_future(threads.submit(self._wait_for(count, timeout)))
 
-    async def average(self, tensors: Tensors, weight: float = 1, *, timeout: float | None = None) -> Average:
-        bundle = await asyncio.to_thread(Bundle, tensors, weight)
+    async def average(
+        self, tensors: Tensors, weight: float = 1, *, codec: str = "none", timeout: float | None = None
+    ) -> Average:
+        bundle = await asyncio.to_thread(Bundle, tensors, weight, codec)
         mean = await asyncio.wrap_future(threads.submit(self._average(bundle, timeout)))
         return await asyncio.to_thread(deliver, tensors, bundle, mean)
 
-    async def neighbor_average(self, tensors: Tensors, *, timeout: float | None = None) -> Average:
+    async def neighbor_average(
+        self, tensors: Tensors, *, codec: str = "none", timeout: float | None = None
+    ) -> Average:
         over = threading.Event()
         try:
-            return await asyncio.to_thread(self._neighbor_average, tensors, timeout, over.is_set)
+            return await asyncio.to_thread(self._neighbor_average, tensors, codec, timeout, over.is_set)
         finally:
             over.set()

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
-from support import addresses, background, flat, mlp, regress, together
+from support import addresses, background, eventually, flat, mlp, regress, together
 from torch import nn
 from torch.optim import Adam
 
@@ -169,6 +169,8 @@ def test_the_most_advanced_state_wins_in_any_start_order(tmp_path, first_to_star
         joins[index] = background(session, tmp_path / str(index), 0, seed=index, **own)
         time.sleep(0.1)
     swarms = [join.result(30) for join in joins.values()]
+    # On a busy machine a peer with a checkpoint may begin before it has met the others.
+    eventually(lambda: all(len(swarm._engine.stack.overlay.neighbours) == 2 for swarm, *_ in swarms))
     together(lambda member: member[0].finish(), swarms)
     assert all(torch.allclose(flat(model), best) and swarm.step == others + 20 for swarm, model, _ in swarms)
 

@@ -327,7 +327,14 @@ def test_gossip_honours_the_topology():
         ({"topology": "hypercube", "min_peers": 6}, "power of two"),
         ({"topology": "star", "sequence": "exact", "min_peers": 5}, "unsafe for training"),
         ({"topology": "file"}, "needs peers_file"),
-        ({"codec": "int1"}, "lossless"),
+        ({"codec": "int1"}, "takes none, bf16, int8"),
+        ({"algorithm": "push-sum", "codec": "int8"}, "lossless"),
+        ({"algorithm": "decoupled-momentum", "local_steps": 2}, "every step"),
+        ({"algorithm": "diloco", "codec": "int1"}, "takes none, bf16, int8, int4"),
+        ({"algorithm": "diloco", "fragments": 31}, "more than local_steps"),
+        ({"algorithm": "diloco", "fragments": 10, "overlap": 4}, "more than the 3 steps"),
+        ({"algorithm": "diloco", "topology": "ring", "grace": 1}, "need the exact mean"),
+        ({"outer_lr": 0.7}, "only diloco"),
         ({"algorithm": "gossip", "sequence": "exact"}, "gossip takes no sequence"),
         ({"algorithm": "pathlib:Path"}, "not a subclass"),
         ({"algorithm": "sgd"}, "unknown algorithm"),
@@ -348,7 +355,8 @@ def test_nodes_on_a_wrong_hypercube_or_another_topology_are_refused(nodes):
     for node in swarm:
         with pytest.raises(peer.UsageError, match="power of two"):
             node.neighbor_average(torch.ones(1), timeout=20)
-        time.sleep(0.2)  # so that the next node has heard that this one gave up its epoch
+        fences = swarm[1]._neighbourhood.lockstep._fences  # the next has heard that this epoch was given up
+        eventually(lambda fences=fences: any(len(fence.rank) == 1 for fence in fences.copy().values()))
     with (
         pytest.raises(peer.RefusedError, match=r"hypercube.*ring"),
         peer.Node(run="test", topology="ring", peers=[swarm[0].address]) as node,

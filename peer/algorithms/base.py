@@ -1,10 +1,19 @@
 """The form of a lockstep algorithm. The daemon and the simulator run the same subclass."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 Vector = Any  # a flat torch tensor; a NumPy array where the figures are drawn
+
+
+@dataclass(frozen=True)
+class Parameter:
+    part: slice  # of the flat vectors
+    shape: Sequence[int]
+    lr: float
+    weight_decay: float
 
 
 class Seat(Protocol):
@@ -12,6 +21,20 @@ class Seat(Protocol):
 
     weights: Vector
     gradient: Vector
+    size: int  # of the parameters; the float buffers follow them
+    statistics_size: int
+    device: Any
+
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """Hold it while changing the algorithm's state, so that no joiner copies half of the change."""
+
+    @property
+    def parameters(self) -> Sequence[Parameter]: ...
+
+    def read(self, part: slice) -> Vector: ...
+
+    def add(self, start: int, values: Vector, factor: float) -> None: ...
 
     @property
     def share(self) -> float:
@@ -37,6 +60,8 @@ class Algorithm:
     directed: ClassVar[bool] = False
     # Whether the algorithm applies `peer.share` itself. Otherwise it scales the learning rate.
     applies_share: ClassVar[bool] = False
+    # Whether the optimizer should leave the weights alone.
+    replaces_update: ClassVar[bool] = False
 
     def __init__(self, local_steps: int = 1) -> None:
         self.local_steps = local_steps
@@ -44,6 +69,13 @@ class Algorithm:
 
     def restart(self) -> None:
         """Called before the first step, and on every peer whenever the graph has changed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What goes into checkpoints, and to joiners."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The weights have been replaced. `state` is empty if they come from another algorithm."""
 
     async def before_step(self, peer: Seat) -> None:
         """The gradient is ready, and the optimizer has yet to use it."""

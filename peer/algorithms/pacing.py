@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from peer.tensors.codecs import BLOCK, CODECS
+from peer.tensors.codecs import AUTOMATIC, BLOCK, CODECS
 
 COMPUTE_SHARE = 0.05
 WIRE_SECONDS_PER_BYTE = 3e-9  # processor time for TLS and copies, which the codec's timer does not see
@@ -68,7 +68,7 @@ class Pacer:
         cycle = max(
             edges * max(step_time * self._policy.local_steps, compute), self._latency, SHORTEST_CROSSING
         )
-        choices = list(CODECS)[0 if self._model_size <= LOSSLESS_UP_TO else 1 :]
+        choices = AUTOMATIC[0 if self._model_size <= LOSSLESS_UP_TO else 1 :]
         fitting = (
             name for name in choices if CODECS[name].size(self._model_size, torch.float32) <= rate * cycle / 2
         )

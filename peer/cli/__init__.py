@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from peer.cli import chaos, demo, doctor, health, plan, run, secret, simulate, status
+from peer.cli import chaos, demo, doctor, export, health, plan, run, secret, simulate, status
 from peer.errors import PeerError, UsageError
 from peer.text import printable
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(run.run)
 app.command()(status.status)
+app.command()(export.export)
 app.command()(plan.plan)
 app.command()(secret.secret)
 app.command()(doctor.doctor)

@@ -3,14 +3,16 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 from peer.address import Address
 from peer.errors import PeerError
-from peer.network import rpc
+from peer.network import framing, rpc
+from peer.network.link import BULK_SILENCE
 from peer.network.rpc import grpc
 from peer.network.tls import Credentials
-from peer.wire.peer_pb2 import ProbeReply, ProbeRequest, StatusReply
+from peer.wire.peer_pb2 import Frame, ProbeReply, ProbeRequest, StatusReply
 
 
 class Client:
@@ -42,6 +44,25 @@ class Client:
         with self._explaining():
             reply = rpc.health_pb2_grpc.HealthStub(self._channel).Check(request, timeout=timeout)
         return bool(reply.status == reply.SERVING)
+
+    def export(self) -> Iterator[memoryview]:
+        """The packed states that make up the peer's model."""
+        ask: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(
+            f"/{rpc.SERVICE}/Export"
+        )
+        call, decoder, state = ask(b""), framing.Decoder(), bytearray()
+        with self._explaining(), futures.ThreadPoolExecutor(1) as reader:
+            try:
+                while message := reader.submit(next, call, b"").result(BULK_SILENCE):
+                    frame, payload = decoder.feed(message) or (Frame(), b"")
+                    state += payload
+                    if len(state) >= frame.state_chunk.size:
+                        yield memoryview(state)
+                        state = bytearray()
+            except futures.TimeoutError:
+                raise PeerError(f"{self._address}: {rpc.NO_ANSWER}") from None
+            finally:
+                call.cancel()
 
     def _ask(self, method: str, request: bytes, timeout: float) -> bytes:
         ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(

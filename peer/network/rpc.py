@@ -62,6 +62,8 @@ NO_ANSWER = "it did not answer in time (is the host up, and the port open in its
 
 def explain(code: grpc.StatusCode, details: str | None) -> str:
     """Why a connection failed, in a user's terms."""
+    if code is grpc.StatusCode.FAILED_PRECONDITION:  # the peer's own words
+        return details or ""
     text = (details or "").lower()
     if "certificate" in text or "verif" in text:
         return WRONG_SECRET

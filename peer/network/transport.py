@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,13 @@ from peer.network.tls import Credentials
 from peer.protocol.dialling import DialResult
 from peer.protocol.mesh import Mesh
 from peer.text import log
-from peer.wire.peer_pb2 import Frame, Hello, StatusReply, Welcome
+from peer.wire.peer_pb2 import Frame, Hello, StateChunk, StatusReply, Welcome
 
 HANDSHAKE_TIMEOUT = 8.0
 PORTS_TO_TRY = 100
+
+# Calls back with the packed states that make up the model, or with the reason why it cannot.
+Exporter = Callable[[Callable[[Iterator[memoryview] | str], None]], None]
 
 
 class Transport:
@@ -39,6 +42,7 @@ class Transport:
         on_dialled: Callable[[str], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
+        self.exporter: Exporter = lambda then: then("it holds no run's model")
         self._mesh = mesh
         self._identity = identity
         self._credentials = credentials
@@ -60,6 +64,7 @@ class Transport:
             "Control": grpc.stream_stream_rpc_method_handler(self._serve_control),
             "Bulk": grpc.stream_stream_rpc_method_handler(self._serve_bulk),
             "Status": grpc.unary_unary_rpc_method_handler(self._serve_status),
+            "Export": grpc.unary_stream_rpc_method_handler(self._serve_export),
             "Probe": grpc.unary_unary_rpc_method_handler(partial(serve_probe, self._identity)),
         }
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(rpc.SERVICE, handlers)])
@@ -233,6 +238,21 @@ class Transport:
 
     async def _serve_status(self, request: bytes, context: object) -> bytes:
         return StatusReply(json=json.dumps(self._status())).SerializeToString()
+
+    async def _serve_export(self, _: bytes, context: Any) -> None:
+        taken: asyncio.Queue[Iterator[memoryview] | str] = asyncio.Queue()
+        self.exporter(taken.put_nowait)
+        if isinstance(states := await taken.get(), str):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, states)
+            return
+        size = self._traffic.chunk
+        with contextlib.suppress(*BROKEN):
+            while (state := await asyncio.to_thread(next, states, None)) is not None:
+                for start in range(0, len(state), size):
+                    frame = Frame(state_chunk=StateChunk(size=len(state)))
+                    message = next(framing.encode(frame, state[start : start + size]))
+                    await asyncio.sleep(self._traffic.book(len(message)))
+                    await context.write(message)
 
 
 async def _write(lane: Lane, frame: Frame) -> None:

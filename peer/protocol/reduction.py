@@ -31,7 +31,13 @@ class Contribution(Protocol):
 
 class Reduction:
     def __init__(
-        self, mesh: Mesh, attempt: Attempt, key: int, combine: Combine, on_end: Callable[[str], None]
+        self,
+        mesh: Mesh,
+        attempt: Attempt,
+        key: int,
+        combine: Combine,
+        frame: Callable[[Piece], Frame],
+        on_end: Callable[[str], None],
     ) -> None:
         self.attempt = attempt
         self.key = key
@@ -40,6 +46,7 @@ class Reduction:
         self.means: dict[int, Part] = {}
         self._mesh = mesh
         self._combine = combine
+        self._frame = frame
         self._on_end = on_end  # takes a failure, or nothing once every mean is here
         self._source: Contribution | None = None
         self._members = list(attempt.members)
@@ -147,7 +154,7 @@ class Reduction:
         def parcel() -> Iterator[Parcel]:
             if not self.abandoned:
                 piece, payload = part()
-                yield Frame(piece=piece), payload
+                yield self._frame(piece), payload
 
         if not self.abandoned and (link := self._mesh.links.get(remote)):
             link.stream(parcel())

@@ -29,6 +29,7 @@ class Mean:
     participants: list[str]
     weight: float
     payloads: list[Payload]
+    key: int  # equal on the peers that got this mean, and on no others
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Call:
     done: Callable[[Mean | PeerError], None]
     mark: int = 0  # the step that timed this call, if any
     last: bool = False  # pairs only with other last calls, and lets all others go first
+    after: int = 0
 
 
 @dataclass
@@ -47,13 +49,16 @@ class _Result:
 
 
 class Rounds(Service):
-    def __init__(self, mesh: Mesh, overlay: Overlay, combine: Combine) -> None:
+    def __init__(self, mesh: Mesh, overlay: Overlay, combine: Combine, for_algorithm: bool = False) -> None:
+        """An algorithm's series runs beside the user's, and pairs its calls by mark instead of by order."""
         # Says whether this peer will never make the call behind an attempt. It then only relays.
         self.sits_out: Callable[[Attempt], bool] = lambda attempt: False
         self.missed_mark = 0  # the highest mark of a call that went on without this peer
         self._mesh = mesh
         self._overlay = overlay
         self._combine = combine
+        self._pairs_by_mark = for_algorithm
+        self._prefix = "algorithm_" if for_algorithm else ""
         self._round = 0
         self._attempt: Attempt | None = None
         self._adopted_at = 0.0
@@ -70,11 +75,17 @@ class Rounds(Service):
         mesh.add(self)
 
     def handlers(self) -> dict[str, Callable[[Link, Any, Payload], None]]:
-        return {"standing": self._on_standing, "piece": self._on_piece}
+        return {f"{self._prefix}standing": self._on_standing, f"{self._prefix}piece": self._on_piece}
 
     @property
     def round(self) -> int:
         return self._round
+
+    @property
+    def open_mark(self) -> int:
+        """The mark of the attempt that waits for this peer's call; -1 if none does. For any thread."""
+        reduction = self._reduction
+        return reduction.attempt.mark if reduction and not reduction.entered else -1
 
     @property
     def owes_result(self) -> bool:
@@ -136,7 +147,11 @@ class Rounds(Service):
         return self.owes_result or (self._reduction is not None and remote in self._reduction.partners)
 
     def _standing(self) -> Frame:
-        return Frame(standing=Standing(round=self._round, attempt=self._attempt, outcome=self._outcome))
+        standing = Standing(round=self._round, attempt=self._attempt, outcome=self._outcome)
+        return Frame(algorithm_standing=standing) if self._prefix else Frame(standing=standing)
+
+    def _frame(self, piece: Piece) -> Frame:
+        return Frame(algorithm_piece=piece) if self._prefix else Frame(piece=piece)
 
     def _announce(self) -> None:
         frame = self._standing()
@@ -215,6 +230,7 @@ class Rounds(Service):
             proposal = Attempt(
                 mark=call.mark,
                 last=call.last,
+                after=call.after,
                 pieces=call.source.pieces,
                 signature=call.source.signature,
                 description=call.source.description,
@@ -266,7 +282,7 @@ class Rounds(Service):
             return
         key = self._rank[2]
         self._reduction = Reduction(
-            self._mesh, attempt, key, self._combine, lambda why: self._ended(key, why)
+            self._mesh, attempt, key, self._combine, self._frame, lambda why: self._ended(key, why)
         )
         for remote, early in list(self._early.items()):
             if early and early[0][0].attempt == key:
@@ -285,9 +301,13 @@ class Rounds(Service):
             names = listing(map(self._mesh.membership.name_of, left_out))
             self._fail(f"lost the link to {names} in mid-round, and cannot make another, though it is live")
             return True
+        if call and self._pairs_by_mark and call.mark < attempt.mark:
+            self._call = None
+            call.done(PeerError("the others are in a later round"))
+            return True
         if call is None and not self.sits_out(attempt):
             return False
-        if call is None or call.last != attempt.last:
+        if call is None or call.last != attempt.last or (self._pairs_by_mark and call.mark != attempt.mark):
             call, self.missed_mark = None, max(self.missed_mark, attempt.mark)
         elif call.source.signature != attempt.signature:
             self._fail(
@@ -319,7 +339,7 @@ class Rounds(Service):
             first = reduction.means[0][0]
             names = [name for at, name in enumerate(reduction.attempt.names) if at not in first.absent]
             payloads = [reduction.means[index][1] for index in range(reduction.attempt.pieces)]
-            entrant.done(Mean(sorted(names), first.weight, payloads))
+            entrant.done(Mean(sorted(names), first.weight, payloads, reduction.key))
 
     def _fail(self, failure: str) -> None:
         call, attempt = self._call, self._attempt or Attempt()
@@ -328,7 +348,7 @@ class Rounds(Service):
         if call is not None and call.last == attempt.last:
             self._call = None
             call.done(PeerError(failure))
-        elif call is None and not self.sits_out(attempt):
+        elif call is None and not (self._pairs_by_mark or self.sits_out(attempt)):
             self._owed_failure = failure  # our call for this round is yet to come
 
     def _advance(self, round_: int) -> None:
@@ -357,5 +377,5 @@ class Rounds(Service):
             ):
                 result.handed_to.add(link)
                 link.stream(
-                    (Frame(piece=piece), payload) for piece, payload in result.reduction.means.values()
+                    (self._frame(piece), payload) for piece, payload in result.reduction.means.values()
                 )

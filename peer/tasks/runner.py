@@ -17,6 +17,7 @@ from peer.status import finite
 from peer.tasks.machine import Cores
 from peer.tasks.stepper import Stepper
 from peer.tasks.task import Shard, Task, mixed_seed
+from peer.tasks.torchrun import rank
 from peer.text import byte_size, describe_metrics, log
 from peer.training.folder import FolderInUseError, StateFolder, user_state_path
 from peer.training.joining import join_with
@@ -54,9 +55,13 @@ def run_task(
         raise UsageError("steps: a learning-rate schedule needs the run's length, so give --steps")
     step = Stepper(task)
     with (
-        history_writer(history) as record,
+        history_writer(None if rank() else history) as record,
         join_with(
-            task.model, task.optimizer, settings, _open_folder(settings, shard), extra_state=step.extra_state
+            task.model,
+            task.optimizer,
+            settings,
+            lambda: _open_folder(settings, shard),
+            extra_state=step.extra_state,
         ) as swarm,
     ):
         _vary_batches(task, shard, swarm)
@@ -67,7 +72,7 @@ def run_task(
         for batch in swarm.batches(task.batches):
             swarm.log(train_loss=(loss := step(batch, _share_done(swarm, settings))))
             own_steps += 1
-            if (now := time.monotonic()) >= evaluate_at:
+            if (now := time.monotonic()) >= evaluate_at and not rank():
                 cores.share()
                 metrics = evaluate(task)
                 evaluate_at = now + max(EVALUATE_EVERY, 20 * (time.monotonic() - now))
@@ -103,9 +108,10 @@ def run_task(
 
 def _vary_batches(task: Task, shard: Shard, swarm: Swarm) -> None:
     """Under one `--seed`, shards draw differently, and a restart does not draw what it has had."""
-    torch.manual_seed(swarm.seed if swarm.step else mixed_seed(torch.initial_seed(), shard, "global"))
+    seed = mixed_seed(swarm.seed if swarm.step else torch.initial_seed(), shard, rank())
+    torch.manual_seed(seed)
     if swarm.step and task.generator is not None:
-        task.generator.manual_seed(mixed_seed(swarm.seed))
+        task.generator.manual_seed(mixed_seed(seed))
 
 
 def _share_done(swarm: Swarm, settings: Settings) -> float:
@@ -121,8 +127,6 @@ def _report(swarm: Swarm, metrics: Mapping[str, float]) -> None:
 
 def _open_folder(settings: Settings, shard: Shard) -> StateFolder:
     """By default, the first free folder for this run and shard, so that a restart finds its own."""
-    if settings.state_dir:
-        return StateFolder(settings.state_dir)
     run = user_state_path() / "runs" / _file_name(settings.run or "")
     stem = _file_name(settings.name) if settings.name else f"shard-{shard.index}-of-{shard.count}"
     for copy in itertools.count(1):

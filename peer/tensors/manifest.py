@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from peer.errors import UsageError
-from peer.tensors.raw import digest, dtype_name, peak
+from peer.tensors.codecs import BLOCK
+from peer.tensors.raw import digest, dtype_name, peak, real
 
 LARGEST_STATISTIC = 1e30  # beyond this a buffer is a mask, and a sum of masks would overflow
 
@@ -28,6 +29,7 @@ class Buffer:
 class Manifest:
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         """The optimizer may hold parameters that are not the model's, such as a loss's temperature."""
+        model = _unwrapped(model)
         named: dict[str, Tensor] = {_plain(name): tensor for name, tensor in model.named_parameters()}
         known = {id(tensor) for tensor in named.values()}
         optimized = [tensor for group in optimizer.param_groups for tensor in group["params"]]
@@ -45,6 +47,13 @@ class Manifest:
             for name, slot in self.buffers.items()
             if slot.get().is_floating_point() and peak(slot.get()) < LARGEST_STATISTIC
         }
+        # Each name in the model's state_dict: the tensor that it stands for, and whether that is complex.
+        stored = {id(tensor): name for name, tensor in {**self.shared(), **self.frozen}.items()}
+        self.names = {
+            _plain(name): (stored[id(tensor)], tensor.is_complex())
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if id(tensor) in stored
+        }
         if not any(tensor.numel() for tensor in self.weights.values()):
             raise UsageError("the model has no trainable parameters")
 
@@ -55,6 +64,14 @@ class Manifest:
     def shared(self) -> dict[str, Tensor]:
         """What a joiner gets: trainable weights and all buffers."""
         return {**self.weights, **{name: slot.get() for name, slot in self.buffers.items()}}
+
+    def places(self) -> dict[str, slice]:
+        """Where each weight lies in the flat vector, in which each begins a new block."""
+        places, start = {}, 0
+        for name, weight in self.weights.items():
+            places[name] = slice(start, start + real(weight).numel())
+            start += -(-real(weight).numel() // BLOCK) * BLOCK
+        return places
 
     def describe(self) -> list[str]:
         """Lines that are equal on peers whose models can be trained together."""
@@ -68,8 +85,14 @@ class Manifest:
         ]
 
 
+def _unwrapped(model: nn.Module) -> nn.Module:
+    inner = getattr(model, "_orig_mod", model)
+    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
+
+
 def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # torch.compile's wrapper
+    """Without the wrappers of torch.compile and of activation checkpointing."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def _line(name: str, tensor: Tensor) -> str:
@@ -87,5 +110,5 @@ def _saved_buffers(model: nn.Module) -> Iterator[tuple[str, Buffer]]:
 def _check_usable(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise UsageError(f"'{name}' has no values yet: run a batch through the model before joining")
-    if tensor.layout is not torch.strided or hasattr(tensor, "device_mesh"):
-        raise UsageError(f"'{name}' is sparse or sharded, and only dense local tensors can be shared")
+    if tensor.layout is not torch.strided:
+        raise UsageError(f"'{name}' is sparse, and only dense tensors can be shared")

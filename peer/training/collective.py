@@ -32,8 +32,8 @@ class Collective:
         missed = max(self._driver.marks.skipped_to, self._engine.stack.rounds.missed_mark)
         return attempt.mark <= missed or (not self._driver.training and self._trainee.partners.adopting)
 
-    def pool(self, tensors: Tensors, weight: float, timeout: float | None) -> Average:
-        bundle = Bundle(tensors, weight)
+    def pool(self, tensors: Tensors, weight: float, codec: str, timeout: float | None) -> Average:
+        bundle = Bundle(tensors, weight, codec)
         with self._call() as mark:
             if mark is None:
                 return Average(tensors, [self._engine.identity.name])
@@ -72,7 +72,7 @@ class Collective:
 
     def _pause(self, paused: bool) -> None:
         if self._driver.stepping:
-            self._driver.stepping.neighbourhood.lockstep.pause(paused)
+            self._driver.stepping.pause(paused)
 
     def _wait_until_fit(self, last: bool, deadline: float) -> None:
         """Models that were trained apart, or have blown up, must not go into a mean."""
@@ -96,13 +96,14 @@ class Collective:
             raise PeerTimeoutError(f"timed out waiting for {reason()}")
 
     def _average_weights(self, mark: int, last: bool, deadline: float) -> list[str] | None:
-        """None if this peer has to take another's weights first."""
+        """None if this peer has to take another's weights, or give its own, first."""
         engine, trainee = self._engine, self._trainee
         engine.host.soon(lambda: trainee.partners.hold(True))
         # Open exchanges must land at both ends first, or the mean would miss half of each.
         if not self._driver.wait(lambda: trainee.partners.quiet, lambda: "open exchanges to end", deadline):
             raise PeerTimeoutError("timed out waiting for open exchanges to end")
         trainee.replica.land()
+        trainee.refresh()
         shared = trainee.manifest.shared()
         tensors = trainee.manifest.mixed()
         # A count of batches is the one integer buffer that has a meaningful mean.
@@ -111,7 +112,7 @@ class Collective:
         )
         bundle = Bundle(tensors, engine.settings.weight if trainee.is_sound() else 0.0)
         timeout = None if deadline == math.inf else max(deadline - time.monotonic(), 0.0)
-        mean = threads.wait(engine.average(bundle, timeout, mark, last, give_up=lambda: trainee.offer))
+        mean = threads.wait(engine.average(bundle, timeout, mark, last, give_up=lambda: trainee.wanted))
         if mean is None:
             return None
         if mean.weight and len(mean.participants) > 1:
@@ -120,4 +121,5 @@ class Collective:
                 bundle.fill(mean.payloads)
                 trainee.replica.forget_waiting()
                 trainee.intact = True
+            trainee.spread()
         return mean.participants

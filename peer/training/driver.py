@@ -6,7 +6,6 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from peer import threads
-from peer.algorithms.base import Algorithm
 from peer.engine import Engine
 from peer.errors import UsageError
 from peer.protocol.partners import Adoption
@@ -36,7 +35,7 @@ class Driver:
         self.total_steps = 0
         self.training = False  # set once `join` has returned
         self.donor: str | None = None
-        self.stepping: Stepping | None = None  # under a lockstep algorithm
+        self.stepping: Stepping | None = None  # none under gossip
         self._schedule = schedule
         self._announced_end = False
         self._restart_counters()
@@ -57,16 +56,14 @@ class Driver:
 
         threads.wait(publish())
 
-    def before_step(self, has_closure: bool) -> None:
+    def before_step(self) -> float:
+        """Returns the factor on this step's update."""
         trainee, stepping = self.trainee, self.stepping
-        if stepping is None:
-            trainee.before_step(trainee.progress.update_scale(trainee.census.share))
-            return
-        if has_closure and type(stepping.algorithm).before_step is not Algorithm.before_step:
-            raise UsageError("this algorithm needs the gradient before the step: call step() with no closure")
-        if not trainee.in_step:
+        if stepping and not trainee.in_step:
             self._drive(stepping.before_step())
-        trainee.before_step(stepping.update_scale())
+        scale = stepping.update_scale() if stepping else trainee.progress.update_scale(trainee.census.share)
+        trainee.before_step(scale)
+        return scale
 
     def after_step(self) -> None:
         trainee = self.trainee
@@ -88,6 +85,7 @@ class Driver:
         if adoption := self.trainee.take_offer(self.checkpoints.keep_before_adopting):
             self._adopted(adoption)
         self.trainee.replica.land()
+        self.trainee.run_deferred()
         if self.training and not self.trainee.partners.adopting:
             self.checkpoints.save_if_due()
 
@@ -118,7 +116,7 @@ class Driver:
         def needs_this_thread() -> bool:
             nonlocal is_ready
             is_ready = self.trainee.offer is None and bool(ready())
-            return is_ready or self.trainee.offer is not None
+            return is_ready or self.trainee.wanted
 
         async def explain() -> str:
             return reason()
@@ -150,7 +148,10 @@ class Driver:
         self.trainee.differences.clear()
 
     def _drive(self, work: Coroutine[Any, Any, None]) -> None:
-        self.engine.drive(work, give_up=lambda: self.trainee.offer or self.trainee.census.stopped)
+        assert self.stepping is not None
+        self.engine.drive(
+            work, self.stepping.abandon, give_up=lambda: self.trainee.offer or self.trainee.census.stopped
+        )
 
     def _wait_for_exchange(self, limit: int | None) -> None:
         trainee, gossip = self.trainee, self.trainee.gossip
@@ -166,7 +167,7 @@ class Driver:
         self.donor, self._announced_end = adoption.donor, False
         self._restart_counters()
         if self.stepping:
-            self.engine.host.soon(self.stepping.neighbourhood.lockstep.leave_epoch)
+            self.engine.host.soon(self.stepping.adopted)
         if self.training:
             log.info(
                 "took the weights of %s at step %d: %s", adoption.donor, self.step, adoption.reason.value

@@ -11,6 +11,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from peer import forks
 from peer.errors import PeerError, UsageError
@@ -31,21 +32,32 @@ class DamagedError(UsageError):
     pass
 
 
+class NoCheckpointError(UsageError):
+    pass
+
+
 def user_state_path() -> Path:
     return platformdirs.user_state_path("peer", appauthor=False)
 
 
+def frozen_path(folder: Path, digest: str) -> Path:
+    return folder / f"frozen-{digest}.safetensors"
+
+
 def write_checkpoint(state: State, path: Path, previous: Path | None = None) -> None:
+    facts = json.dumps(state.facts)
+    metadata = {"peer_format": str(FORMAT), "facts": facts, "crc32": _checksum(facts, state)}
+    write_tensors(state.tensors, metadata, path, previous)
+
+
+def write_tensors(
+    tensors: dict[str, Tensor], metadata: dict[str, str], path: Path, previous: Path | None = None
+) -> None:
     """Atomic: a kill or a full disk leaves the earlier files as they were."""
     draft = path.with_suffix(".draft")
-    facts = json.dumps(state.facts)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(
-            state.tensors,
-            draft,
-            {"peer_format": str(FORMAT), "facts": facts, "crc32": _checksum(facts, state)},
-        )
+        save_file(tensors, draft, metadata)
         _sync(draft)
         if previous and path.exists():
             path.replace(previous)
@@ -76,6 +88,21 @@ def read_checkpoint(path: Path) -> State:
     except (SafetensorError, *MALFORMED) as error:
         raise DamagedError(f"{path} is damaged ({str(error)[:200]})") from None
     return state
+
+
+def newest_checkpoint(folder: Path) -> tuple[State, Path]:
+    """The newest one that is whole, and its file. Damage is never a reason to start over."""
+    latest, previous = folder / LATEST, folder / PREVIOUS
+    try:
+        if latest.exists():
+            return read_checkpoint(latest), latest
+    except DamagedError as error:
+        if not previous.exists():
+            raise
+        log.warning("%s, so the one before it is used", error)
+    if not previous.exists():
+        raise NoCheckpointError(f"{folder} holds no checkpoint yet")
+    return read_checkpoint(previous), previous
 
 
 def aside_path(folder: Path, label: str) -> Path:
@@ -118,20 +145,15 @@ class StateFolder:
         write_checkpoint(state, self.path / LATEST, self.path / PREVIOUS)
 
     def load(self) -> State | None:
-        """The newest checkpoint that is whole. Damage is never a reason to start over."""
-        latest, previous = self.path / LATEST, self.path / PREVIOUS
         try:
-            if latest.exists():
-                return read_checkpoint(latest)
+            state, file = newest_checkpoint(self.path)
+        except NoCheckpointError:
+            return None
         except DamagedError as error:
-            if not previous.exists():
-                raise UsageError(f"{error}; `fresh` sets it aside and starts over") from None
-            state = read_checkpoint(previous)
-            log.warning(
-                "%s; it is now %s, and the one before it is used", error, self._move_aside(latest, "damaged")
-            )
-            return state
-        return read_checkpoint(previous) if previous.exists() else None
+            raise UsageError(f"{error}; `fresh` sets it aside and starts over") from None
+        if file.name == PREVIOUS and (self.path / LATEST).exists():
+            log.info("set the damaged one aside as %s", self._move_aside(self.path / LATEST, "damaged"))
+        return state
 
     def set_aside(self) -> None:
         for file, label in ((PREVIOUS, "previous"), (LATEST, "latest")):

@@ -4,9 +4,12 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from peer.errors import UsageError
 
@@ -36,6 +39,28 @@ def sole_owner(model: nn.Module) -> Iterator[None]:
         _joined.difference_update(map(id, modules))
         for hook in hooks:
             hook.remove()
+
+
+@contextlib.contextmanager
+def around_steps(
+    optimizer: Optimizer, before: Callable[[], object], after: Callable[[], None]
+) -> Iterator[None]:
+    """Call `before` once a step's gradient is ready, and `after` once its update is made."""
+
+    def before_step(
+        _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if closure := arguments[1] if len(arguments) > 1 else keywords.get("closure"):
+            with torch.enable_grad():
+                first = [closure()]
+            # The optimizer's first call gets that result; only a line search calls again.
+            arguments = arguments[:1]
+            keywords = {**keywords, "closure": lambda: first.pop() if first else closure()}
+        before()
+        return arguments, keywords
+
+    with optimizer.register_step_pre_hook(before_step), optimizer.register_step_post_hook(lambda *_: after()):
+        yield
 
 
 @contextlib.contextmanager

@@ -11,23 +11,27 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peer import threads
 from peer.address import Listen
-from peer.algorithms.pacing import Policy
 from peer.engine import Engine, new_name
 from peer.errors import UsageError
-from peer.neighbourhood import Neighbourhood
 from peer.network.search import DISCOVERY_WINDOW
 from peer.protocol.stack import Stack
 from peer.settings import Settings, load_settings
 from peer.tensors.manifest import Manifest
+from peer.tensors.replica import Replica
 from peer.text import listing, log, show_log
 from peer.training import guards
 from peer.training.checkpoints import Checkpoints, Stateful
-from peer.training.choosing import choose
+from peer.training.choosing import Choice, choose
 from peer.training.collective import Collective
 from peer.training.driver import Driver
 from peer.training.folder import StateFolder
+from peer.training.participant import Participant
 from peer.training.schedule import Schedule
-from peer.training.stepping import Stepping
+from peer.training.sites.leader import SiteTrainee
+from peer.training.sites.ranks import in_site
+from peer.training.sites.shards import Shards
+from peer.training.sites.site import Site
+from peer.training.stepping import NeighbourRounds, attach
 from peer.training.swarm import Swarm
 from peer.training.trainee import Trainee
 from peer.wire.peer_pb2 import TRAINING, Record
@@ -44,41 +48,67 @@ def join(
     scheduler: LRScheduler | None = None,
     scheduler_every: int = 1,
     extra_state: Mapping[str, Stateful] | None = None,
+    resumed_at: int = 0,
     **settings: Any,
 ) -> Swarm:
     """Start, resume or join a run. From then on, gossip rides on `optimizer.step()`."""
     loaded = load_settings({"run": run, **settings})
-    folder = StateFolder(loaded.state_dir) if loaded.state_dir else None
-    return join_with(model, optimizer, loaded, folder, scheduler, scheduler_every, extra_state or {})
+    return join_with(
+        model, optimizer, loaded, None, scheduler, scheduler_every, extra_state or {}, resumed_at
+    )
 
 
 def join_with(
     model: nn.Module,
     optimizer: Optimizer,
     settings: Settings,
-    folder: StateFolder | None,
+    default_folder: Callable[[], StateFolder] | None,
     scheduler: LRScheduler | None = None,
     scheduler_every: int = 1,
     extra_state: Mapping[str, Stateful] = {},
+    resumed_at: int = 0,
 ) -> Swarm:
-    """`join`, for callers that have already read the settings. The swarm takes over `folder`."""
+    """`join`, for callers that have already read the settings, and have a folder for want of `state_dir`."""
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+        raise UsageError("join takes a torch.nn.Module and then its torch.optim optimizer")
+    if isinstance(scheduler_every, bool) or not isinstance(scheduler_every, int) or scheduler_every < 1:
+        raise UsageError(f"scheduler_every: should be a positive whole number, not {scheduler_every!r}")
     show_log(settings.log_format)
+
+    def make_schedule(own_steps: Callable[[], int]) -> Schedule | None:
+        return None if scheduler is None else Schedule(scheduler, optimizer, scheduler_every, own_steps)
+
+    def join_as(shards: Shards | None) -> Participant:
+        folder = (
+            StateFolder(settings.state_dir) if settings.state_dir else default_folder and default_folder()
+        )
+        return _join(model, optimizer, settings, folder, make_schedule, extra_state, resumed_at, shards)
+
+    return Site(model, optimizer, make_schedule, extra_state, join_as) if in_site(model) else join_as(None)
+
+
+def _join(
+    model: nn.Module,
+    optimizer: Optimizer,
+    settings: Settings,
+    folder: StateFolder | None,
+    make_schedule: Callable[[Callable[[], int]], Schedule | None],
+    extra_state: Mapping[str, Stateful],
+    resumed_at: int,
+    shards: Shards | None,
+) -> Participant:
     with contextlib.ExitStack() as cleanup:
         if folder:
             cleanup.callback(folder.close)
         choice = choose(settings)
         settings = choice.layout.completed_settings()
-        trainee = make_trainee(model, optimizer, settings, choice.policy, time.monotonic, time.thread_time)
-        if isinstance(scheduler_every, bool) or not isinstance(scheduler_every, int) or scheduler_every < 1:
-            raise UsageError(f"scheduler_every: should be a positive whole number, not {scheduler_every!r}")
-        schedule = None
-        if scheduler is not None:
-            schedule = Schedule(scheduler, optimizer, scheduler_every, lambda: trainee.progress.own_steps)
+        trainee = make_trainee(model, optimizer, settings, choice, time.monotonic, time.thread_time, shards)
+        schedule = make_schedule(lambda: trainee.progress.own_steps)
         cleanup.enter_context(guards.sole_owner(model))
         cleanup.enter_context(guards.exit_on_sigterm())
         description = trainee.manifest.describe()
         checkpoints = Checkpoints(trainee, settings, folder, description, extra_state)
-        checkpoints.resume()
+        checkpoints.resume(resumed_at)
         if _is_finished(checkpoints, trainee, settings):
             settings = settings.model_copy(update=ALONE)
         else:
@@ -90,12 +120,10 @@ def join_with(
         collective = Collective(driver)
 
         def extend(stack: Stack) -> None:
-            trainee.attach(stack)
+            driver.stepping = attach(trainee, stack, choice)
             stack.rounds.sits_out = collective.sits_out
-            if choice.lockstep:
-                engine.neighbourhood = Neighbourhood(stack, choice.layout)
-                algorithm = choice.lockstep(settings.local_steps or 1)
-                driver.stepping = Stepping(trainee, algorithm, engine.neighbourhood)
+            if isinstance(driver.stepping, NeighbourRounds):
+                engine.neighbourhood = driver.stepping.neighbourhood
 
         engine.start(Record(origin=trainee.origin), extend)
         cleanup.callback(engine.close, linger=False)
@@ -110,6 +138,7 @@ def join_with(
                 lambda: not trainee.census.joining, lambda: f"{listing(trainee.census.joining)} to start"
             )
         driver.training = True
+        engine.transport.exporter = trainee.export
         threads.wait(engine.transport.report_training())
         driver.follow_run()
         _say_how_it_began(driver)
@@ -118,12 +147,9 @@ def join_with(
             schedule.take_over()
             cleanup.callback(schedule.give_back)
 
-        def before_step(_: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            driver.before_step(has_closure=any(arguments[1:]) or bool(keywords.get("closure")))
-
-        cleanup.enter_context(optimizer.register_step_pre_hook(before_step))
-        cleanup.enter_context(optimizer.register_step_post_hook(lambda *_: driver.after_step()))
-        return Swarm(driver, collective, cleanup.pop_all())
+        if shards is None:  # a site has hooks of its own, on every rank
+            cleanup.enter_context(guards.around_steps(optimizer, driver.before_step, driver.after_step))
+        return Participant(driver, collective, cleanup.pop_all())
 
 
 class _Arrival:
@@ -171,14 +197,18 @@ def make_trainee(
     model: nn.Module,
     optimizer: Optimizer,
     settings: Settings,
-    policy: Policy,
+    choice: Choice,
     clock: Callable[[], float],
     work_clock: Callable[[], float],
+    shards: Shards | None = None,
 ) -> Trainee:
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
-        raise UsageError("join takes a torch.nn.Module and then its torch.optim optimizer")
-    compared = {name: str(getattr(settings, name)) for name in COMPARED_SETTINGS}
-    return Trainee(Manifest(model, optimizer), optimizer, policy, clock, work_clock, compared)
+    compared = {
+        "algorithm": choice.kind,
+        **{name: str(getattr(settings, name)) for name in COMPARED_SETTINGS},
+    }
+    algorithm = choice.algorithm() if choice.algorithm else None
+    rest = (optimizer, choice.policy, clock, work_clock, compared, algorithm)
+    return SiteTrainee(shards, *rest) if shards else Trainee(Replica(Manifest(model, optimizer)), *rest)
 
 
 def _is_finished(checkpoints: Checkpoints, trainee: Trainee, settings: Settings) -> bool:

@@ -26,6 +26,11 @@ def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
     }
 
 
+def groups(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    group_of = {id(weight): group for group in optimizer.param_groups for weight in group["params"]}
+    return {name: group_of[id(weight)] for name, weight in weights.items() if id(weight) in group_of}
+
+
 def export(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: optimizer.state[weight] for name, weight in weights.items() if weight in optimizer.state}
 
@@ -41,15 +46,23 @@ def restore(optimizer: Optimizer, weights: Mapping[str, Tensor], moments: Mappin
 
 
 class UpdateScale:
-    """Scales one step's update, through the learning rate, and leaves no trace afterwards."""
+    """Scales one step's update, through the learning rate, and leaves no trace afterwards.
+
+    A scale of 0 hides the gradients instead, so that the optimizer does no work and keeps no moments.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._saved: list[tuple[dict[str, Any], Any]] = []
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
 
     def apply(self, scale: float) -> None:
         self.undo()
-        if scale != 1:
+        if scale == 0:
+            self._hidden = [(w, w.grad) for group in self._optimizer.param_groups for w in group["params"]]
+            for weight, _ in self._hidden:
+                weight.grad = None
+        elif scale != 1:
             self._saved = [
                 (group, group["lr"]) for group in self._optimizer.param_groups if group.get("lr") is not None
             ]
@@ -59,4 +72,6 @@ class UpdateScale:
     def undo(self) -> None:
         for group, rate in self._saved:
             group["lr"] = rate
-        self._saved = []
+        for weight, gradient in self._hidden:
+            weight.grad = gradient
+        self._saved, self._hidden = [], []

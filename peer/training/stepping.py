@@ -1,57 +1,80 @@
-"""Runs a lockstep `Algorithm` round a trainee's optimizer steps."""
+"""Runs an `Algorithm` round a trainee's optimizer steps."""
 
 import math
 import numbers
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from peer.algorithms.base import Algorithm, Mix
+from peer.algorithms.everyone import GlobalAlgorithm
 from peer.errors import UsageError
 from peer.neighbourhood import Neighbourhood, call
 from peer.protocol.lineage import absurd, far_apart
+from peer.protocol.stack import Stack
 from peer.tensors.averaging import Bundle
 from peer.tensors.raw import peak
+from peer.training.choosing import Choice
+from peer.training.global_rounds import GlobalRounds
+from peer.training.seat import TraineeSeat
 from peer.training.trainee import Trainee
 from peer.wire.peer_pb2 import Share
 
 
-class _Seat:
-    def __init__(self, trainee: Trainee) -> None:
-        self._replica = trainee.replica
-        self._census = trainee.census
+class Stepping(Protocol):
+    async def before_step(self) -> None: ...
 
-    @property
-    def share(self) -> float:
-        return self._census.share
+    async def after_step(self) -> None: ...
 
-    @property
-    def weights(self) -> Tensor:
-        return self._replica.read(0, self._replica.size + self._replica.statistics_size)
+    def update_scale(self) -> float: ...
 
-    @weights.setter
-    def weights(self, values: Tensor) -> None:
-        self._replica.write(values)
+    # On the protocol's thread.
 
-    @property
-    def gradient(self) -> Tensor:
-        return self._replica.read_gradient()
+    def pause(self, paused: bool) -> None:
+        """While this peer waits in a call of the user's, nobody may wait for it in the algorithm's."""
 
-    @gradient.setter
-    def gradient(self, values: Tensor) -> None:
-        self._replica.write_gradient(values)
+    def abandon(self) -> None:
+        """End the open round without the others."""
+
+    def adopted(self) -> None: ...
+
+    def stand_aside(self) -> None:
+        """This peer has taken its last step."""
 
 
-class Stepping:
-    def __init__(self, trainee: Trainee, algorithm: Algorithm, neighbourhood: Neighbourhood) -> None:
+def attach(trainee: Trainee, stack: Stack, choice: Choice) -> Stepping | None:
+    """Put a trainee and its algorithm on the protocol. None for gossip, which needs no stepping."""
+    trainee.attach(stack)
+    if isinstance(trainee.algorithm, GlobalAlgorithm):
+        return GlobalRounds(trainee, trainee.algorithm, stack)
+    if trainee.algorithm:
+        return NeighbourRounds(trainee, trainee.algorithm, Neighbourhood(stack, choice.layout), choice.codec)
+    return None
+
+
+class NeighbourRounds:
+    def __init__(
+        self, trainee: Trainee, algorithm: Algorithm, neighbourhood: Neighbourhood, codec: str
+    ) -> None:
         self.algorithm = algorithm
         self.neighbourhood = neighbourhood
         self._trainee = trainee
-        self._seat = _Seat(trainee)
+        self._codec = codec
+        self._seat = TraineeSeat(trainee)
         neighbourhood.lockstep.gate = trainee.partners.may_mix
         trainee.partners.on_judged = neighbourhood.lockstep.advance
+
+    def pause(self, paused: bool) -> None:
+        self.neighbourhood.lockstep.pause(paused)
+
+    def abandon(self) -> None:
+        self.neighbourhood.lockstep.leave_epoch()
+
+    adopted = abandon
+
+    def stand_aside(self) -> None:
+        self.neighbourhood.lockstep.stand_aside()
 
     async def before_step(self) -> None:
         if self._trainee.partners.losing:
@@ -69,6 +92,8 @@ class Stepping:
         await self._run(self.algorithm.after_step(self._seat))
 
     def update_scale(self) -> float:
+        if self.algorithm.replaces_update:
+            return 0.0
         return 1.0 if self.algorithm.applies_share else self._seat.share
 
     async def _run(self, hook: Coroutine[Any, Any, None]) -> None:
@@ -100,7 +125,12 @@ class Stepping:
                 suspects.append(remote)
             return remote not in suspects
 
-        result = await self.neighbourhood.mix(Bundle(tensors), share, request.again, fit)
+        # A codec is for the parameters of whole vectors: not for their buffers, or for anything else.
+        size, whole = self._seat.size, (self._seat.size + self._seat.statistics_size,)
+        coded = [tensor[:size] for tensor in tensors if tensor.shape == whole]
+        exact = [tensor[size:] if tensor.shape == whole else tensor for tensor in tensors]
+        bundle = Bundle(coded, codec=self._codec, exact=exact)
+        result = await self.neighbourhood.mix(bundle, share, request.again, fit)
         if suspects:
             await call(lambda: trainee.partners.judge_again(suspects))
         for name, theirs in result.heard.items():

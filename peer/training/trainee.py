@@ -2,13 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch.optim import Optimizer
 
 from peer import limits
+from peer.algorithms.base import Algorithm
 from peer.algorithms.gossip import Gossip
 from peer.algorithms.pacing import Policy
 from peer.algorithms.progress import Progress
@@ -17,7 +19,6 @@ from peer.protocol.census import Census
 from peer.protocol.lineage import Reason, absurd
 from peer.protocol.partners import Adoption, Partners
 from peer.protocol.stack import Stack
-from peer.tensors.manifest import Manifest
 from peer.tensors.raw import digest, peak, real
 from peer.tensors.replica import Replica
 from peer.text import log
@@ -32,15 +33,17 @@ MOST_PARTNERS_REMEMBERED = 256
 class Trainee:
     def __init__(
         self,
-        manifest: Manifest,
+        replica: Replica,
         optimizer: Optimizer,
         policy: Policy,
         clock: Callable[[], float],
         work_clock: Callable[[], float],
         settings: Mapping[str, str],
+        algorithm: Algorithm | None = None,
     ) -> None:
-        self.manifest = manifest
-        self.replica = Replica(manifest)
+        self.manifest = manifest = replica.manifest
+        self.algorithm = algorithm  # none for gossip
+        self.replica = replica
         self.progress = Progress(clock)
         self.gossip = Gossip(self.replica, self.progress, policy, work_clock)
         self.gossip.on_mixed = self.note_exchange
@@ -56,7 +59,8 @@ class Trainee:
         self.trained_seconds = 0.0  # since this peer last took another's weights
         self.shared_seconds = 0.0  # how much of that had been trained at the last exchange
         self.differences: list[str] = []  # from the settings of states that were loaded; to be logged
-        self._optimizer = optimizer
+        self.optimizer = optimizer
+        self._optimized = manifest.weights  # the tensors that the optimizer knows
         self._scale = moments.UpdateScale(optimizer)
         self._settings = {
             **settings,
@@ -68,7 +72,7 @@ class Trainee:
         self._stepped_at: float | None = None
         self._shared_with: dict[str, float] = {}
         self.in_step = False
-        self._after_step: list[Callable[[], None]] = []
+        self._deferred: list[Callable[[], None]] = []
         self._snapshot: Callable[[], Any] = lambda: None
 
     def attach(self, stack: Stack) -> None:
@@ -89,10 +93,40 @@ class Trainee:
         self._scale.undo()
         with self.replica.lock:
             was_open, self.in_step = self.in_step, False
-            jobs, self._after_step = self._after_step, []
-        for job in jobs:
-            job()
+        self.run_deferred()
         return was_open
+
+    def run_deferred(self) -> None:
+        while self._deferred and not self.in_step:
+            self._deferred.pop(0)()
+
+    @property
+    def wanted(self) -> bool:
+        """Whether something waits for the training thread."""
+        return self.offer is not None or bool(self._deferred and not self.in_step)
+
+    # A model on several ranks overrides these.
+
+    @property
+    def readable(self) -> bool:
+        """Whether this thread can read the whole state now."""
+        return True
+
+    def refresh(self) -> None:
+        """Call before reading the manifest's tensors."""
+
+    def spread(self) -> None:
+        """Call after writing them."""
+
+    def _export_moments(self) -> dict[str, Any]:
+        return moments.export(self.optimizer, self._optimized)
+
+    def _restore_moments(self, whole: Mapping[str, Any]) -> None:
+        moments.restore(self.optimizer, self._optimized, whole)
+
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """Each weight's group in the optimizer."""
+        return moments.groups(self.optimizer, self._optimized)
 
     def count_step(self) -> None:
         now = self._clock()
@@ -132,14 +166,17 @@ class Trainee:
         finally:
             self._host.soon(then)
 
-    def capture(self, extra: Mapping[str, object] = {}) -> memoryview:
+    def capture(self, extra: Mapping[str, object] = {}, model_only: bool = False) -> memoryview:
         """A copy of the whole state. No step may be open."""
         with self.replica.lock:
+            self.refresh()
             shared = self.manifest.shared()
             state = State({f"model/{name}": real(tensor) for name, tensor in shared.items()})
             state.facts.update(origin=self.origin.hex(), step=self.progress.step, total=self.progress.total)
-            state.facts["settings"] = self._settings
-            state.put("optimizer", moments.export(self._optimizer, self.manifest.weights))
+            state.facts.update(settings=self._settings, names=self.manifest.names)
+            if not model_only:
+                state.put("optimizer", self._export_moments())
+                state.put("algorithm", self.algorithm.state_dict() if self.algorithm else {})
             for key, value in extra.items():
                 state.put(key, value)
             packed = state.pack()
@@ -162,15 +199,21 @@ class Trainee:
             self.replica.forget_waiting()
             for name, tensor in self.manifest.shared().items():
                 real(tensor).copy_(state.tensors[f"model/{name}"])
-            moments.restore(self._optimizer, self.manifest.weights, state.get("optimizer") if fitting else {})
+            self.spread()
+            self._restore_moments(state.get("optimizer") if fitting else {})
+            if self.algorithm:
+                same = (
+                    theirs.get("algorithm") == self._settings.get("algorithm") and "algorithm" in state.facts
+                )
+                self.algorithm.load_state_dict(state.get("algorithm") if same else {})
             self.origin = bytes.fromhex(state.facts["origin"])
             self.progress.restart_at(Count(step=state.facts["step"], total=state.facts["total"]))
             self.intact = True
 
-    def is_sound(self) -> bool:
+    def is_sound(self, largest: float | None = None) -> bool:
         """Whether the weights are finite, and of a size with the neighbours'."""
         beside = max((edge.their_peak for edge in self.gossip.edges.copy()), default=math.inf)
-        return not absurd(self.replica.peak(), max(beside, self.heard_peak))
+        return not absurd(self.replica.peak() if largest is None else largest, max(beside, self.heard_peak))
 
     # On the protocol's thread, or as its work.
 
@@ -203,19 +246,37 @@ class Trainee:
         def take() -> None:
             # Joiners that overlap share one copy, so a donor never holds two.
             array = self._snapshot()
-            if array is None and self.offer is None and self.is_sound():
+            if array is None and self.offer is None and self.readable and self.is_sound():
                 array = self.capture().obj
                 self._snapshot = weakref.ref(array)
             self._host.soon(lambda: then(None if array is None else memoryview(array)))
 
-        def take_between_steps() -> None:
-            with self.replica.lock:
-                if self.in_step:
-                    self._after_step.append(take)
-                else:
-                    take()
+        self._between_steps(take)
 
-        self._host.work(take_between_steps, lambda _: None)
+    def export(self, then: Callable[[Iterator[memoryview] | str], None]) -> None:
+        """Call back with the model as packed states, or with the reason why not."""
+
+        def take() -> None:
+            states: Iterator[memoryview] | str = "its weights have blown up, or it is leaving"
+            if self.readable and self.is_sound():
+                # Frozen weights do not change, so each is copied only as it leaves.
+                frozen = (
+                    State({f"model/{name}": real(w)}).pack() for name, w in self.manifest.frozen.items()
+                )
+                states = chain([self.capture(model_only=True)], frozen)
+            self._host.soon(lambda: then(states))
+
+        self._between_steps(take)
+
+    def _between_steps(self, job: Callable[[], None]) -> None:
+        def now_or_later() -> None:
+            with self.replica.lock:
+                if self.in_step or not self.readable:
+                    self._deferred.append(job)
+                else:
+                    job()
+
+        self._host.work(now_or_later, lambda _: None)
 
     def reserve(self, size: int) -> memoryview:
         model_bytes = sum(tensor.numel() for tensor in self.manifest.shared().values()) * 8

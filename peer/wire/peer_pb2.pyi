@@ -239,7 +239,7 @@ class Heartbeat(_message.Message):
     def __init__(self, sent_at: _Optional[float] = ..., echo: _Optional[float] = ..., digest: _Optional[int] = ..., pulses: _Optional[_Iterable[_Union[Pulse, _Mapping]]] = ...) -> None: ...
 
 class Attempt(_message.Message):
-    __slots__ = ("number", "members", "names", "edges", "mark", "pieces", "signature", "description", "last", "past")
+    __slots__ = ("number", "members", "names", "edges", "mark", "pieces", "signature", "description", "last", "past", "after")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +250,7 @@ class Attempt(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     PAST_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
     number: int
     members: _containers.RepeatedScalarFieldContainer[int]
     names: _containers.RepeatedScalarFieldContainer[str]
@@ -260,7 +261,18 @@ class Attempt(_message.Message):
     description: str
     last: bool
     past: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[str]] = ..., edges: _Optional[_Iterable[int]] = ..., mark: _Optional[int] = ..., pieces: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[str] = ..., last: bool = ..., past: _Optional[_Iterable[int]] = ...) -> None: ...
+    after: int
+    def __init__(self, number: _Optional[int] = ..., members: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[str]] = ..., edges: _Optional[_Iterable[int]] = ..., mark: _Optional[int] = ..., pieces: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[str] = ..., last: bool = ..., past: _Optional[_Iterable[int]] = ..., after: _Optional[int] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("version", "count", "peak")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PEAK_FIELD_NUMBER: _ClassVar[int]
+    version: bytes
+    count: Count
+    peak: float
+    def __init__(self, version: _Optional[bytes] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., peak: _Optional[float] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("round", "attempt", "failure")

@@ -18,6 +18,7 @@ from peer.protocol.ports import Service
 from peer.protocol.rounds import Call, Mean
 from peer.tensors.averaging import Bundle
 from peer.tensors.manifest import Manifest
+from peer.tensors.replica import Replica
 from peer.training.state import State
 from peer.training.trainee import Trainee
 from peer.wire.peer_pb2 import TRAINING, Record
@@ -66,7 +67,12 @@ class Subject(VirtualPeer, Service):
         self._array = model[0].detach().numpy().reshape(-1)
         optimizer = torch.optim.SGD(model.parameters())
         self.trainee = Trainee(
-            Manifest(model, optimizer), optimizer, Policy(habits.codec), self.host.now, lambda: 0.0, {}
+            Replica(Manifest(model, optimizer)),
+            optimizer,
+            Policy(habits.codec),
+            self.host.now,
+            lambda: 0.0,
+            {},
         )
         self.tenure = Tenure(name, self.weights())
         self._open_edge = self.trainee.gossip.open

@@ -8,7 +8,7 @@ from peer.errors import PeerError, UsageError
 from peer.lab.simulator.peers import VirtualPeer
 from peer.lab.simulator.wires import Network
 from peer.lab.simulator.world import World
-from peer.neighbourhood import Neighbourhood, Wait
+from peer.neighbourhood import Wait
 from peer.protocol.rounds import Call, Mean
 from peer.settings import Settings
 from peer.status import finite
@@ -18,7 +18,7 @@ from peer.tensors.averaging import Bundle
 from peer.tensors.raw import digest
 from peer.training.choosing import Choice
 from peer.training.joining import make_trainee
-from peer.training.stepping import Stepping
+from peer.training.stepping import Stepping, attach
 from peer.wire.peer_pb2 import DONE, TRAINING, Record
 
 POLL = 0.01
@@ -29,9 +29,7 @@ class VirtualTrainer(VirtualPeer):
     def __init__(self, network: Network, name: str, task: Task, settings: Settings, choice: Choice) -> None:
         super().__init__(network, name)
         self.task = task
-        self.trainee = make_trainee(
-            task.model, task.optimizer, settings, choice.policy, self.host.now, lambda: 0.0
-        )
+        self.trainee = make_trainee(task.model, task.optimizer, settings, choice, self.host.now, lambda: 0.0)
         self.on_step: Callable[[], object] = lambda: None
         self.result: dict[str, Any] | None = None
         self._settings = settings
@@ -51,10 +49,7 @@ class VirtualTrainer(VirtualPeer):
         stack = self.start(Record(origin=self.trainee.origin, weight=self._settings.weight), hints)
         if self._settings.topology != "auto":
             stack.overlay.topology = self._choice.layout.neighbours
-        self.trainee.attach(stack)
-        if self._choice.lockstep:
-            algorithm = self._choice.lockstep(self._settings.local_steps or 1)
-            self._stepping = Stepping(self.trainee, algorithm, Neighbourhood(stack, self._choice.layout))
+        self._stepping = attach(self.trainee, stack, self._choice)
         self._resume(self._live(step_time), None)
 
     def _resume(self, life: Coroutine[Any, Any, None], answer: object) -> None:
@@ -74,7 +69,7 @@ class VirtualTrainer(VirtualPeer):
     def _catch_up(self) -> bool:
         adopted = self.trainee.take_offer(lambda *_: True) is not None
         if adopted and self._stepping:
-            self._stepping.neighbourhood.lockstep.leave_epoch()
+            self._stepping.adopted()
         self.trainee.replica.land()
         return adopted
 
@@ -128,7 +123,7 @@ class VirtualTrainer(VirtualPeer):
         trainee, before = self.trainee, evaluate(self.task)
         self.stack.membership.publish(role=DONE)
         if self._stepping:
-            self._stepping.neighbourhood.lockstep.stand_aside()
+            self._stepping.stand_aside()
         await self._until(lambda: trainee.partners.settled and not trainee.census.busy)
         trainee.partners.hold(True)
         await self._until(lambda: trainee.partners.quiet)
