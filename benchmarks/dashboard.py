@@ -23,7 +23,7 @@ from torch import nn
 import peer
 from peer.dashboard import listener, server
 
-STEP_TIME = 0.05
+STEP_TIME = 1.0
 SCRAPE_EVERY = 15.0
 
 
@@ -31,7 +31,7 @@ def train(settings: dict[str, Any], going: threading.Event, joined: Any) -> None
     """A small model at a slow pace, so that many peers fit on a few cores."""
     model = nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    swarm = peer.join(model, optimizer, local_steps=40, **settings)
+    swarm = peer.join(model, optimizer, local_steps=5, **settings)
     joined(swarm)
     while going.is_set():
         inputs = torch.randn(16, 8)
