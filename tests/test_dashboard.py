@@ -324,7 +324,7 @@ def test_names_stay_text_on_the_page(page, nasty_swarm):
     assert page.text_content("#events .names") == SHOWN
     heads = page.evaluate("[...document.querySelectorAll('thead th')].map((th) => th.title)")
     row = dict(zip(heads, page.locator("#peers tbody tr > *").all_text_contents(), strict=True))
-    assert (row[SHOWN], row["__proto__"], row["step"], row["Step"]) == ("0.25", "2", "3", "1")
+    assert (row[SHOWN], row["__proto__"], row["step"], row["Step"]) == ("0.250", "2", "3", "1")
     page.locator("#charts select").first.select_option(f"metric:{SHOWN}")
     page.locator("#charts .u-over").first.hover(position={"x": 250, "y": 50})
     page.locator(".tip", has_text="0.25").wait_for()
@@ -339,7 +339,7 @@ def test_32_peers_are_readable(page):
     })"""
     with serve("127.0.0.1", 0, lambda: status_of(*ring(32, next(seconds)))) as port:
         page.goto(f"http://127.0.0.1:{port}")
-        page.locator("#peers td", has_text="1 MB/s").first.wait_for()
+        page.locator("#peers td", has_text="1.00 MB/s").first.wait_for()
         names = [f"gpu-node-{index}" for index in range(32)]
         assert page.locator("#graph .node text").all_text_contents() == names
         assert page.locator("#peers tbody th").all_text_contents() == names
@@ -351,11 +351,29 @@ def test_32_peers_are_readable(page):
         assert min(math.dist(a[:2], b[:2]) for a, b in itertools.combinations(dots, 2)) > 20
         page.mouse.move(dots[5][0] + 5, dots[5][1] + 5)
         page.locator('tr.focus[data-peer="gpu-node-5"]').wait_for()
-        assert page.locator("#graph .figures").all_text_contents() == ["3 MB/s150 ms"] * 4
+        listed = set(page.locator("#graph .list g").all_text_contents())
+        assert listed == {f"gpu-node-{index}3.00 MB/s150 ms" for index in (4, 6, 12, 30)}
         for width in (1280, 380):
             page.set_viewport_size({"width": width, "height": 800})
             page.wait_for_timeout(50)
             eventually(lambda: page.evaluate("document.documentElement.scrollWidth <= innerWidth"))
+
+
+def test_a_diverging_run_does_not_break_the_charts(page):
+    rises = {"huge": 1e100, "negative": -1e100, "tiny": 1e-100, "flat": 1 + 1e-15}
+    seconds = itertools.count(1)
+
+    def status():
+        second = next(seconds)
+        metrics = {name: factor ** min(second, 3) for name, factor in rises.items()}
+        return status_of(member("a", second, metrics=metrics | {"loss": None, "zero": 0}))
+
+    with serve("127.0.0.1", 0, status) as port:
+        page.goto(f"http://127.0.0.1:{port}")
+        page.locator("#peers td", has_text="-1.00e+300").wait_for()
+        for name in (*rises, "loss", "zero"):
+            page.locator("#charts select").first.select_option(f"metric:{name}")
+            assert page.locator("#charts canvas").count() == 4
 
 
 # ---- The terminal and the log

@@ -60,7 +60,7 @@ def _sample(view: Json) -> Json:
 
 
 def _short(value: float | None) -> float | None:
-    return float(f"{value:.5g}") if isinstance(value, float) and abs(value) < 1 else value
+    return float(f"{value:.5g}") if isinstance(value, float) and abs(value) < 1000 else value
 
 
 def _encode(value: object) -> bytes:

@@ -1,6 +1,19 @@
 // Figures over time, drawn by uPlot: a line a peer, and a mark at each join and death.
 
-import { byId, clock, day, html, known, median, metricNames, number, rate, shortened, whole } from "./text.js";
+import {
+  byId,
+  clock,
+  day,
+  html,
+  known,
+  median,
+  metricNames,
+  number,
+  rate,
+  shortened,
+  whole,
+  withoutZeros,
+} from "./text.js";
 
 const BUILT_IN = new Map([
   ["step", { label: "Step", format: whole }],
@@ -25,12 +38,23 @@ class Plot {
   draw(times, lines, { format, log = false, fromZero = false, counts = false, key = "" }) {
     Object.assign(this, { lines, format });
     const size = { width: this.holder.clientWidth, height: this.holder.clientHeight };
-    const shape = JSON.stringify([key, size, log, themed("grid"), lines.map((line) => [line.stroke, line.width])]);
+    const shape = JSON.stringify([
+      key,
+      size,
+      log,
+      themed("grid"),
+      lines.map((line) => [line.stroke, line.width]),
+    ]);
     const data = [times, ...lines.map((line) => line.values)];
     if (shape === this.shape) return this.plot.setData(data);
     this.shape = shape;
     this.plot?.destroy();
-    const axis = { stroke: themed("muted"), font: `11px ${themed("font")}`, grid: { stroke: themed("grid"), width: 1 }, ticks: { show: false } };
+    const axis = {
+      stroke: themed("muted"),
+      font: `11px ${themed("font")}`,
+      grid: { stroke: themed("grid"), width: 1 },
+      ticks: { show: false },
+    };
     const paths = counts ? uPlot.paths.stepped({ align: 1 }) : undefined;
     const top = (high) => (counts ? high + Math.max(0.5, high / 10) : 1.08 * high || 1);
     const options = {
@@ -40,20 +64,45 @@ class Plot {
       cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
       scales: {
         x: { range: (_, low, high) => [low, Math.max(high, low + 10)] },
-        y: log ? { distr: 3, range: (_, low, high) => [low / 1.3, high * 1.3] } : fromZero ? { range: (_, low, high) => [0, top(high)] } : {},
+        y: log
+          ? { distr: 3, range: (_, low, high) => [low / 1.3, high * 1.3] }
+          : fromZero
+            ? { range: (_, low, high) => [0, top(high)] }
+            : {},
       },
       axes: [
-        { ...axis, size: 24, gap: 4, space: 76, grid: { show: false }, values: (_, ticks, i, space, step) => ticks.map((time) => tick(time, step)) },
+        {
+          ...axis,
+          size: 24,
+          gap: 4,
+          space: 76,
+          grid: { show: false },
+          values: (_, ticks, i, space, step) => ticks.map((time) => tick(time, step)),
+        },
         {
           ...axis,
           size: (_, labels) => 14 + 6.4 * Math.max(3, ...(labels ?? []).map((label) => label?.length ?? 0)),
           space: 28,
-          values: (_, ticks) => ticks.map(log && ticks[0] < 1e-3 ? (value) => value.toExponential(0) : format),
+          values: (_, ticks) =>
+            ticks.map(
+              log && ticks[0] < 1e-3
+                ? (value) => value.toExponential(0)
+                : (value) => withoutZeros(format(value)),
+            ),
           ...(counts ? { incrs: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192] } : {}),
           ...(log ? { splits: (_, i, low, high) => decades(low, high), filter: (_, ticks) => ticks } : {}),
         },
       ],
-      series: [{}, ...lines.map(({ stroke, width, fill }) => ({ stroke, width, fill, points: { show: false }, ...(paths ? { paths } : {}) }))],
+      series: [
+        {},
+        ...lines.map(({ stroke, width, fill }) => ({
+          stroke,
+          width,
+          fill,
+          points: { show: false },
+          ...(paths ? { paths } : {}),
+        })),
+      ],
       hooks: { drawAxes: [(plot) => this.markEvents(plot)], setCursor: [(plot) => this.showTip(plot)] },
     };
     this.plot = new uPlot(options, data, this.holder);
@@ -62,7 +111,10 @@ class Plot {
 
   markEvents(plot) {
     const { ctx, bbox } = plot;
-    const colours = new Map([["lost", themed("bad")], ["returned", themed("good")]]);
+    const colours = new Map([
+      ["lost", themed("bad")],
+      ["returned", themed("good")],
+    ]);
     ctx.save();
     ctx.lineWidth = devicePixelRatio;
     ctx.setLineDash([3 * devicePixelRatio, 3 * devicePixelRatio]);
@@ -82,10 +134,14 @@ class Plot {
     const { idx, left } = plot.cursor;
     this.tip.hidden = idx == null;
     if (idx == null) return;
-    const rows = this.lines.filter((line) => line.label).map((line) => {
-      const value = line.values.slice(0, idx + 1).findLast((value) => value !== undefined);
-      return value == null ? "" : html("p", {}, html("i", { class: line.colour }), line.label, html("b", {}, this.format(value)));
-    });
+    const rows = this.lines
+      .filter((line) => line.label)
+      .map((line) => {
+        const value = line.values.slice(0, idx + 1).findLast((value) => value !== undefined);
+        return value == null
+          ? ""
+          : html("p", {}, html("i", { class: line.colour }), line.label, html("b", {}, this.format(value)));
+      });
     this.tip.replaceChildren(html("time", {}, clock(plot.data[0][idx])), ...rows);
     this.tip.classList.toggle("left", left > plot.over.clientWidth / 2);
   }
@@ -125,7 +181,14 @@ function peerLines(page, samples, key) {
     const colour = page.colour(name);
     const faint = name !== focus && (crowded || focus !== null);
     const label = (!crowded && colour !== "past") || name === focus ? shortened(name, 20) : null;
-    return { name, label, colour, values, stroke: themed(colour) + (faint ? "48" : ""), width: name === focus ? 2.25 : crowded ? 1 : 1.5 };
+    return {
+      name,
+      label,
+      colour,
+      values,
+      stroke: themed(colour) + (faint ? "48" : ""),
+      width: name === focus ? 2.25 : crowded ? 1 : 1.5,
+    };
   };
   const lines = [...columns(samples, key)].slice(-MOST_LINES).map(line);
   if (crowded && lines.length) {
@@ -149,7 +212,9 @@ class Chart {
     const offered = JSON.stringify([...choices.keys()]);
     if (offered !== this.offered) {
       this.offered = offered;
-      this.select.replaceChildren(...[...choices].map(([value, { label }]) => html("option", { value }, shortened(label, 32))));
+      this.select.replaceChildren(
+        ...[...choices].map(([value, { label }]) => html("option", { value }, shortened(label, 32))),
+      );
     }
     const key = choices.has(this.chosen) ? this.chosen : usual;
     if (this.select.value !== key) this.select.value = key;
@@ -157,9 +222,17 @@ class Chart {
     const values = known(samples.flatMap((sample) => sample[key] ?? []));
     const mayLog = !choices.get(key).fromZero && key !== "step";
     const log = mayLog && values[0] > 1e-20 && values.at(-1) > LOG_FROM * values[0];
-    const notes = [!values.length && "no figures yet", lines.some((line) => line.name === MEDIAN) && "median in bold", log && "log scale"];
+    const notes = [
+      !values.length && "no figures yet",
+      lines.some((line) => line.name === MEDIAN) && "median in bold",
+      log && "log scale",
+    ];
     this.note.textContent = notes.filter(Boolean).join(" · ");
-    this.plot.draw(samples.map((sample) => sample.time), lines, { ...choices.get(key), log, key });
+    this.plot.draw(
+      samples.map((sample) => sample.time),
+      lines,
+      { ...choices.get(key), log, key },
+    );
   }
 }
 
@@ -174,6 +247,17 @@ export function drawCharts(page) {
   const usual = [...[...metrics.map(([key]) => key), "step", "speed"].slice(0, 2), "disagreement", "sending"];
   charts.forEach((chart, index) => chart.draw(samples, choices, usual[index]));
 
-  const live = { label: "live", colour: "c0", values: samples.map((sample) => sample.live), stroke: themed("c0"), fill: `${themed("c0")}22`, width: 1.5 };
-  livePlot.draw(samples.map((sample) => sample.time), [live], { format: whole, fromZero: true, counts: true });
+  const live = {
+    label: "live",
+    colour: "c0",
+    values: samples.map((sample) => sample.live),
+    stroke: themed("c0"),
+    fill: `${themed("c0")}22`,
+    width: 1.5,
+  };
+  livePlot.draw(
+    samples.map((sample) => sample.time),
+    [live],
+    { format: whole, fromZero: true, counts: true },
+  );
 }

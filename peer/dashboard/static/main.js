@@ -7,6 +7,7 @@ import { byId, clock, inOrder } from "./text.js";
 
 const COLOURS = 10;
 const MOST_SAMPLES = 1200; // past this, fetch the peer's thinned history afresh
+const MOST_EVENTS = 300;
 const PATIENCE_MS = 8000;
 const RETRY_MS = 1000;
 
@@ -20,7 +21,9 @@ const page = {
   pinned: null,
   colours: new Map(),
   get focus() {
-    return this.hovered ?? this.pinned;
+    return (
+      [this.hovered, this.pinned].find((name) => this.view.peers.some((peer) => peer.name === name)) ?? null
+    );
   },
   // With more peers than colours, all share one and the peer in focus stands out.
   get crowded() {
@@ -40,7 +43,6 @@ function assignColours() {
     const free = [...Array(COLOURS).keys()].find((colour) => !taken.has(colour));
     if (!page.colours.has(name) && free !== undefined) page.colours.set(name, free);
   }
-  if (!names.includes(page.pinned)) page.pinned = null;
 }
 
 function draw() {
@@ -64,7 +66,7 @@ async function update() {
   if (since && state.began !== page.began) state = await fetchState((since = 0)); // it was restarted
   if (!state.view.peers) return RETRY_MS;
   page.samples = [...(since ? page.samples : []), ...state.samples];
-  page.events = [...(since ? page.events : []), ...state.events];
+  page.events = [...(since ? page.events : []), ...state.events].slice(-MOST_EVENTS);
   page.began = state.began;
   page.view = state.view;
   for (const peer of page.view.peers) peer.metrics = new Map(Object.entries(peer.metrics));

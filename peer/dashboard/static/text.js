@@ -17,26 +17,29 @@ export const svg = (tag, attributes = {}, ...children) =>
 export const byId = (id) => document.getElementById(id);
 
 const orNone = (format) => (value) => (value == null ? NONE : format(value));
-const digits = (value, count) => String(Number(value.toPrecision(count)));
+const digits = (value, count) =>
+  value.toLocaleString("en-US", { minimumSignificantDigits: count, maximumSignificantDigits: count });
+
+export const withoutZeros = (figure) => figure.replace(/\.0+(?!\d)|(\.\d*[1-9])0+(?!\d)/, "$1");
 
 export const whole = orNone((value) => Math.round(value).toLocaleString("en-US"));
 
 export const number = orNone((value) => {
   const size = Math.abs(value);
-  if (size !== 0 && (size < 1e-3 || size >= 1e7)) return Number(value.toPrecision(3)).toExponential();
-  return size >= 1000 ? whole(value) : digits(value, size < 1 ? 3 : 4);
+  if (size !== 0 && (size < 1e-3 || size >= 1e7)) return value.toExponential(2);
+  return size >= 1000 || Number.isInteger(value) ? whole(value) : digits(value, size < 1 ? 3 : 4);
 });
 
 export const bytes = orNone((value) => {
   const units = ["B", "kB", "MB", "GB", "TB"];
   const power = Math.min(Math.max(Math.floor(Math.log10(Number(value.toPrecision(3))) / 3), 0), 4);
-  return `${digits(value / 1000 ** power, 3)} ${units[power]}`;
+  return `${power ? digits(value / 1000 ** power, 3) : whole(value)} ${units[power]}`;
 });
 
 export const rate = orNone((value) => `${bytes(value)}/s`);
 
 export const delay = orNone((seconds) =>
-  seconds < 1 ? `${digits(1000 * seconds, seconds < 0.1 ? 2 : 3)} ms` : `${digits(seconds, 2)} s`,
+  seconds < 1 ? `${digits(1000 * seconds, seconds < 0.0995 ? 2 : 3)} ms` : `${digits(seconds, 2)} s`,
 );
 
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
@@ -52,7 +55,9 @@ export const inOrder = new Intl.Collator("en", { numeric: true }).compare;
 export function shortened(name, most) {
   const letters = [...name];
   const tail = Math.floor(most / 2);
-  return letters.length <= most ? name : [...letters.slice(0, most - tail - 1), "…", ...letters.slice(-tail)].join("");
+  return letters.length <= most
+    ? name
+    : [...letters.slice(0, most - tail - 1), "…", ...letters.slice(-tail)].join("");
 }
 
 // Sorted, without the missing.
