@@ -1,0 +1,1 @@
+"""Training with `peer` beside its rivals. benchmarks/README.md has the method."""

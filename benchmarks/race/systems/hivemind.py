@@ -1,0 +1,70 @@
+"""`hivemind.Optimizer`. Peer 0, which is never killed, is where the others find the DHT."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import hivemind
+from hivemind import compression
+
+from benchmarks.race.job import Job, address
+from benchmarks.race.worker import Trainer, publish, wait_for
+from peer.tasks.task import Task
+
+COMPRESSIONS = {
+    "none": compression.NoCompression(),
+    "fp16": compression.Float16Compression(),
+    # Each tensor in 8 bits carries a table of 1 KiB.
+    "int8": compression.SizeAdaptiveCompression(
+        1024, less=compression.Float16Compression(), greater_equal=compression.Uniform8BitQuantization()
+    ),
+}
+
+
+def open_dht(job: Job) -> hivemind.DHT:
+    dht = hivemind.DHT(
+        start=True,
+        initial_peers=[wait_for(job.path("dht"))] if job.rank else [],
+        host_maddrs=[f"/ip4/{address(job.rank)}/tcp/0"],
+        nat_port_map=False,
+        auto_nat=False,
+        use_relay=False,
+        wait_timeout=job.settings["dht_timeout"],
+    )
+    if job.rank == 0:
+        publish(job.path("dht"), str(dht.get_visible_maddrs()[0]).encode())
+    return dht
+
+
+@contextmanager
+def train(job: Job, task: Task) -> Iterator[Trainer]:
+    settings, steps = job.settings, itertools.count(1)
+    codec, local = COMPRESSIONS[settings["compression"]], settings["local_updates"]
+    # Each call signs a report and stores it in the DHT, which at this step time would fill the link.
+    stride = settings["report_every"] if local else 1
+    optimizer = hivemind.Optimizer(
+        dht=open_dht(job),
+        run_id="race",
+        optimizer=task.optimizer,
+        batch_size_per_step=stride,
+        target_batch_size=settings["local_steps"] * job.peers,
+        use_local_updates=local,
+        delay_state_averaging=settings["delayed"],
+        average_state_every=1 if local else 1000,
+        grad_compression=codec,
+        state_averaging_compression=codec,
+        load_state_compression=COMPRESSIONS["fp16"],
+        matchmaking_time=settings["matchmaking_time"],
+        averaging_timeout=settings["timeout"],
+        next_chunk_timeout=settings["timeout"] / 2,
+        averager_opts={"target_group_size": job.peers, "request_timeout": settings["matchmaking_time"] / 2},
+        tracker_opts={"metadata_expiration": settings["expiration"], "default_refresh_period": 1.0},
+        verbose=True,
+    )
+    if job.life:
+        optimizer.load_state_from_peers()
+
+    def step() -> None:
+        (task.optimizer if next(steps) % stride else optimizer).step()
+
+    yield Trainer(step, figures=lambda: {"exchanges": optimizer.local_epoch})
