@@ -67,7 +67,8 @@ def print_lines(reports: Iterator[Json | None]) -> None:
 
 
 def draw(reports: Iterator[Json | None], console: Console) -> None:
-    watcher, view = Watcher(), {}
+    watcher = Watcher()
+    view: Json = {}
     with Live(console=console, auto_refresh=False) as live:
         for report in reports:
             view = view if report is None else watcher.observe(report)

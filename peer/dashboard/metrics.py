@@ -33,7 +33,7 @@ OF_A_LINK = (
     ("round_trip", "peer_link_round_trip_seconds", "The link's best recent round trip."),
 )
 
-Sources = Mapping[tuple[str, ...], Mapping[str, Any]]
+Sources = Mapping[Any, Mapping[str, Any]]  # by their label values
 
 
 def exposition(status: Mapping[str, Any], whole_swarm: bool) -> bytes:
