@@ -73,7 +73,7 @@ def damp_one_end_only(monkeypatch):
 
 
 def land_twice(monkeypatch):
-    monkeypatch.setattr(replica, "_land", lambda name, target, waiting: target.add_(waiting))
+    wrap(monkeypatch, replica.Replica, "_land", lambda land, *arguments: [land(*arguments) for _ in range(2)])
 
 
 def trust_any_update(monkeypatch):

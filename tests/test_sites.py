@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
-from support import SECRET, addresses, command, eventually, flat, mlp, together
+from support import SECRET, addresses, eventually, flat, mlp, together
 from torch import nn
 
 import peer
@@ -19,6 +18,8 @@ from peer.address import parse_address
 from peer.lab.daemons import free_ports
 from peer.network.client import Client
 from peer.network.tls import derive_credentials
+from peer.training.export import Model
+from peer.training.state import State
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -133,7 +134,8 @@ def test_one_of_three_sites_goes_dark_and_is_reconciled(spawn, kinds):
     sites[2] = start(2)
     (step_then, moments), other_rank = (rank.receive() for rank in sites[2])
     assert step_then > dark["step"] + 50 and moments == 12 and other_rank == (step_then, moments)
-    assert command("export", places[0], "-o", "live.safetensors").returncode == 0
+    with Client(parse_address(places[0]), derive_credentials(SECRET)) as client:
+        live = Model.of(map(State.unpack, client.export()))
     eventually(lambda: seen()["step"] > step_then + 50)
     Path("stop").touch()
     ends = [rank.receive() for site in sites for rank in site]
@@ -143,10 +145,9 @@ def test_one_of_three_sites_goes_dark_and_is_reconciled(spawn, kinds):
     assert all((torch.tensor(end[1]) - final).norm() < 0.1 * final.norm() for end in ends)
     model = mlp(width=15).double()
     untrained = loss_on(model, 7)
-    model.load_state_dict(load_file("live.safetensors"))
+    model.load_state_dict(live.tensors)
     assert loss_on(model, 7) < untrained / 5
-    assert command("export", "state-0", "-o", "end.safetensors").returncode == 0
-    model.load_state_dict(load_file("end.safetensors"))
+    model.load_state_dict(Model.stored(Path("state-0")).tensors)
     assert flat(model).tolist() == ends[0][0]
 
 
