@@ -165,7 +165,8 @@ def scale(project: Project) -> None:
     )
 
 
-def stop_and_resume(project: Project) -> None:
+def stop_and_resume(project: Project) -> float:
+    """Returns how long the stop took."""
     step = least_step(project.await_members(SIX))
     engine_clock = int(project.inside("peer-1", "date", "+%s"))
     began = time.monotonic()
@@ -179,8 +180,7 @@ def stop_and_resume(project: Project) -> None:
     resumed = min(project.first_step(name, "joined|resumed") for name in SIX)
     require(resumed >= step, f"stopped after step {step}, but a peer went on from {resumed}")
     passed(f"stop after step {step}: six checkpoints are written, and up goes on from step {resumed}")
-    require(took <= STOP_WITHIN, f"stop took {took:.1f} s, more than {STOP_WITHIN:.0f}")
-    passed(f"stop took {took:.1f} s")
+    return took
 
 
 def finish(project: Project) -> None:
@@ -215,11 +215,17 @@ def check(cleanup: contextlib.ExitStack) -> None:
     project = Project()
     cleanup.callback(project.compose, "down", "--volumes", "--rmi", "local", "--timeout", "10")
     try:
-        for part in (start, kill_each, scale, stop_and_resume, finish):
-            part(project)
+        start(project)
+        kill_each(project)
+        scale(project)
+        took = stop_and_resume(project)
+        finish(project)
     except CheckError:
         print(project.compose("logs", "--tail", "20"), file=sys.stderr)
         raise
+    # Judged last, because a busy machine can fail this alone.
+    require(took <= STOP_WITHIN, f"stopping six peers took {took:.1f} s, more than {STOP_WITHIN:.0f}")
+    passed(f"stopping six peers took {took:.1f} s")
 
 
 if __name__ == "__main__":
