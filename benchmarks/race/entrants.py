@@ -18,12 +18,11 @@ ENTRANTS = {
     "peer": Entrant("ours"),
     "alone": Entrant("alone", peers=1),
     "ddp": Entrant("ddp"),
-    "diloco": Entrant("diloco", {"local_steps": 40, "outer_lr": 1.0, "outer_momentum": 0.5}),
+    "diloco": Entrant("diloco", {"local_steps": 60, "outer_lr": 1.0, "outer_momentum": 0.5}),
     "hivemind": Entrant(
         "hivemind",
         {
             "local_steps": 60,
-            "local_updates": True,
             "delayed": False,
             "compression": "int8",
             "report_every": 10,
@@ -36,7 +35,7 @@ ENTRANTS = {
     "torchft": Entrant(
         "torchft",
         {
-            "local_steps": 40,
+            "local_steps": 60,
             "outer_lr": 1.0,
             "outer_momentum": 0.5,
             "eight_bits": True,

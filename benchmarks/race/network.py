@@ -80,6 +80,7 @@ def _delay_line(switch: str, hosts: list[str], seconds: float) -> Iterator[None]
 
 def _shape(host: str, bits_a_second: float) -> None:
     rate = bits_a_second / 8
+    ip(host, "link set eth0 gso_max_segs 1")  # or TCP would flood the queue with bursts of 64 KiB
     burst = max(2 * FRAME, rate * 0.002)
     queue = max(32 * FRAME, rate * 0.1)  # with fewer frames, TCP would spend its time in timeouts
     bucket = f"rate {bits_a_second:.0f}bit burst {burst:.0f} limit {queue:.0f}"

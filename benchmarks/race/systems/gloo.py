@@ -1,7 +1,8 @@
 """What the systems on gloo share."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 import torch.distributed as dist
@@ -21,17 +22,36 @@ def process_group(job: Job) -> Iterator[dist.ProcessGroup]:
 
 
 def sum_in_8_bits(values: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """A reduce-scatter and an all-gather, each one all-to-all: 2(n-1)/n bytes a weight, and the scales."""
-    peers = group.size()
-
-    def swap(codes: Tensor) -> Tensor:
-        received = torch.empty_like(codes)
-        group.alltoall_base(received, codes, [], [], dist.AllToAllOptions()).wait()
-        return _decode(received)
-
+    """A reduce-scatter and an all-gather: 2(n-1)/n bytes a weight, and the scales."""
+    peers, rank = group.size(), group.rank()
+    others = [(rank + offset) % peers for offset in range(1, peers)]
     padded = torch.nn.functional.pad(values, (0, -len(values) % (peers * BLOCK)))
-    own_part = swap(_encode(padded.view(peers, -1, BLOCK))).sum(0)
-    return swap(_encode(own_part).repeat(peers, 1, 1)).flatten()[: len(values)]
+    parts = _encode(padded.view(peers, -1, BLOCK))
+    terms, sums = parts.clone(), torch.empty_like(parts)
+    # gloo sends only once the receiver has asked. In its all-to-all the asking queues behind the data.
+    for_terms = [group.recv([terms[other]], other, 0) for other in others]
+    for_sums = [group.recv([sums[other]], other, 1) for other in others]
+    sends = [group.send([parts[other]], other, 0) for other in others]
+    # After a loss the live peers still get an answer, so that none of them waits for a timeout.
+    sums[rank] = _encode(
+        _decode(terms).sum(0) if _succeed(for_terms) else torch.full_like(_decode(terms[0]), math.nan)
+    )
+    for other in others:
+        with suppress(RuntimeError):
+            sends.append(group.send([sums[rank]], other, 1))
+    if not _succeed(for_sums + sends) or (total := _decode(sums)).isnan().any():
+        raise RuntimeError("a peer was lost during the round, or its weights are not finite")
+    return total.flatten()[: len(values)]
+
+
+def _succeed(works: list[dist.Work]) -> bool:
+    succeeded = True
+    for work in works:
+        try:
+            work.wait()
+        except RuntimeError:
+            succeeded = False
+    return succeeded
 
 
 def _encode(blocks: Tensor) -> Tensor:

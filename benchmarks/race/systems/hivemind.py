@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import hivemind
+import torch
 from hivemind import compression
 
 from benchmarks.race.job import Job, address
@@ -19,6 +20,11 @@ COMPRESSIONS = {
         1024, less=compression.Float16Compression(), greater_equal=compression.Uniform8BitQuantization()
     ),
 }
+
+# With NumPy 2.4 this raises. Inside a round hivemind would swallow the error, and average nothing.
+compression.deserialize_torch_tensor(
+    COMPRESSIONS["int8"].compress(probe := torch.rand(2048), compression.CompressionInfo.from_tensor(probe))
+)
 
 
 def open_dht(job: Job) -> hivemind.DHT:
@@ -39,20 +45,18 @@ def open_dht(job: Job) -> hivemind.DHT:
 @contextmanager
 def train(job: Job, task: Task) -> Iterator[Trainer]:
     settings, steps = job.settings, itertools.count(1)
-    codec, local = COMPRESSIONS[settings["compression"]], settings["local_updates"]
     # Each call signs a report and stores it in the DHT, which at this step time would fill the link.
-    stride = settings["report_every"] if local else 1
+    stride = settings["report_every"]
     optimizer = hivemind.Optimizer(
         dht=open_dht(job),
         run_id="race",
-        optimizer=task.optimizer,
+        # It gets an idle optimizer, so that a joiner need not download Adam's moments.
+        optimizer=torch.optim.SGD(task.model.parameters(), lr=0.0),
         batch_size_per_step=stride,
         target_batch_size=settings["local_steps"] * job.peers,
-        use_local_updates=local,
+        use_local_updates=True,
         delay_state_averaging=settings["delayed"],
-        average_state_every=1 if local else 1000,
-        grad_compression=codec,
-        state_averaging_compression=codec,
+        state_averaging_compression=COMPRESSIONS[settings["compression"]],
         load_state_compression=COMPRESSIONS["fp16"],
         matchmaking_time=settings["matchmaking_time"],
         averaging_timeout=settings["timeout"],
@@ -65,6 +69,8 @@ def train(job: Job, task: Task) -> Iterator[Trainer]:
         optimizer.load_state_from_peers()
 
     def step() -> None:
-        (task.optimizer if next(steps) % stride else optimizer).step()
+        task.optimizer.step()
+        if next(steps) % stride == 0:
+            optimizer.step()
 
     yield Trainer(step, figures=lambda: {"exchanges": optimizer.local_epoch})

@@ -7,7 +7,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torchft import Manager, ProcessGroupGloo
+from torchft.checkpointing import HTTPTransport
 from torchft.coordination import LighthouseServer
 from torchft.local_sgd import DiLoCo
 from torchft.work import _DummyWork
@@ -28,6 +30,15 @@ class EightBitGloo(ProcessGroupGloo):
         for tensor in tensors:
             tensor.copy_(sum_in_8_bits(tensor, self.parent))
         return _DummyWork(tensors)
+
+
+class SixteenBitTransport(HTTPTransport):
+    """In float32 a restarted peer would hardly have healed before the next one is killed."""
+
+    def send_checkpoint(
+        self, dst_ranks: list[int], step: int, state_dict: object, timeout: timedelta
+    ) -> None:
+        super().send_checkpoint(dst_ranks, step, tree_map_only(Tensor, Tensor.half, state_dict), timeout)
 
 
 @contextmanager
@@ -60,6 +71,7 @@ def train(job: Job, task: Task) -> Iterator[Trainer]:
         replica_id=f"peer{job.rank}",
         hostname=host,
         heartbeat_interval=timedelta(milliseconds=settings["heartbeat_timeout_ms"] / 5),
+        checkpoint_transport=SixteenBitTransport(TIMEOUT, num_chunks=0),
         init_sync=False,  # every peer builds the same weights
     )
     momentum = settings["outer_momentum"]
