@@ -80,7 +80,7 @@ class Codec(ABC):
     def read(
         self, messages: Sequence[memoryview], span: tuple[int, int], dtype: torch.dtype, device: torch.device
     ) -> Packed:
-        """The same span of values from messages of one size, end to end, so that one `unpack` does for all."""
+        """One span of values from messages of one size, end to end, so that one `unpack` does for all."""
         count, packed, at = len(messages[0]) * BLOCK // self.size(BLOCK, dtype), [], 0
         for kind, share in self.sections(dtype):
             first, last, at = [at + place // share * kind.itemsize for place in (*span, count)]

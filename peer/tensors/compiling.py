@@ -105,7 +105,7 @@ def _same_bits(one: Tensor, other: Tensor) -> bool:
 
 
 def main(name: str, device_name: str, folder: str) -> None:
-    os.nice(19)
+    os.nice(10)
     torch.set_num_threads(1)
     if (device := torch.device(device_name)).type == "cuda":
         torch.cuda.set_device(device)

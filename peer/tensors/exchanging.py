@@ -67,7 +67,7 @@ class Exchange:
         return largest, self._codec.write(packs)
 
     def mix(self, mine: memoryview, theirs: memoryview) -> Difference:
-        """Moves the reference. If the difference is then refused, the edge ends, and the reference with it."""
+        """Moves the reference. If the difference is then refused, the edge ends and takes that with it."""
         replica, differences, squares = self._replica, [], 0.0
         start = self._fragment.start
         for low, high in self._spans:

@@ -42,7 +42,7 @@ class Lane:
 class _Use:
     start: int
     stop: int
-    stream: Any
+    stream: int
     done: Any
 
 
@@ -69,13 +69,13 @@ class StreamLane(Lane):
         with torch.cuda.device(self._device):
             self._uses = [use for use in self._uses if not use.done.query()]
             for use in self._uses:
-                if use.stream != stream and use.start < stop and start < use.stop:
+                if use.stream != stream.cuda_stream and use.start < stop and start < use.stop:
                     stream.wait_event(use.done)
                     self._waited_on(stream)
             try:
                 yield
             finally:
-                self._uses.append(_Use(start, stop, stream, stream.record_event()))
+                self._uses.append(_Use(start, stop, stream.cuda_stream, stream.record_event()))
 
     def borrow(self, tensor: Tensor) -> Tensor:
         if tensor.device == self._device:
@@ -89,7 +89,7 @@ class StreamLane(Lane):
             self._waited_on(torch.cuda.current_stream(self._device))
 
     def _waited_on(self, stream: Any) -> None:
-        if stream == self._side:
+        if stream.cuda_stream == self._side.cuda_stream:
             self._start_timing()  # the trainer's backlog is not a cost of the job
 
     def _start_timing(self) -> None:
