@@ -203,7 +203,7 @@ def _is_out_of_time(trainer: "Trainer") -> bool:
     """`max_time` is this machine's allowance, and says nothing of the run."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     left = [timer.time_remaining() for timer in callbacks if hasattr(timer, "time_remaining")]
-    return any(seconds is not None and seconds <= 0 for seconds in left)
+    return trainer.strategy.broadcast(any(seconds is not None and seconds <= 0 for seconds in left))
 
 
 @contextlib.contextmanager
