@@ -14,34 +14,38 @@ import torch
 
 from benchmarks.race.heat import Entrant, Stadium
 
+LOCAL_LR = 3e-3  # the task's own rate suits DDP, and is too high for long stretches without averaging
 ENTRANTS = {
     "peer": Entrant("ours"),
-    "alone": Entrant("alone", peers=1),
     "ddp": Entrant("ddp"),
-    "diloco": Entrant("diloco", {"local_steps": 60, "outer_lr": 1.0, "outer_momentum": 0.5}),
+    "alone": Entrant("alone", lr=LOCAL_LR, peers=1),
+    "diloco": Entrant("diloco", {"local_steps": 100, "outer_lr": 1.0, "outer_momentum": 0.5}, LOCAL_LR),
     "hivemind": Entrant(
         "hivemind",
         {
-            "local_steps": 60,
+            "local_steps": 100,
             "delayed": False,
             "compression": "int8",
             "report_every": 10,
-            "matchmaking_time": 2.0,
+            "matchmaking_time": 3.0,
+            "refresh": 2.0,
             "timeout": 20.0,
             "dht_timeout": 3.0,
             "expiration": 15.0,
         },
+        LOCAL_LR,
     ),
     "torchft": Entrant(
         "torchft",
         {
             "local_steps": 60,
             "outer_lr": 1.0,
-            "outer_momentum": 0.5,
+            "outer_momentum": 0.0,  # with momentum a restarted peer has twice as much to fetch
             "eight_bits": True,
             "join_timeout_ms": 500,
             "heartbeat_timeout_ms": 2000,
         },
+        LOCAL_LR,
     ),
 }
 OWN_ENVIRONMENT = ("hivemind", "torchft")

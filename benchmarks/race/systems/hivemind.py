@@ -1,6 +1,7 @@
 """`hivemind.Optimizer`. Peer 0, which is never killed, is where the others find the DHT."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,9 +23,12 @@ COMPRESSIONS = {
 }
 
 # With NumPy 2.4 this raises. Inside a round hivemind would swallow the error, and average nothing.
-compression.deserialize_torch_tensor(
-    COMPRESSIONS["int8"].compress(probe := torch.rand(2048), compression.CompressionInfo.from_tensor(probe))
-)
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    probe = torch.rand(2048)
+    compression.deserialize_torch_tensor(
+        COMPRESSIONS["int8"].compress(probe, compression.CompressionInfo.from_tensor(probe))
+    )
 
 
 def open_dht(job: Job) -> hivemind.DHT:
@@ -62,7 +66,11 @@ def train(job: Job, task: Task) -> Iterator[Trainer]:
         averaging_timeout=settings["timeout"],
         next_chunk_timeout=settings["timeout"] / 2,
         averager_opts={"target_group_size": job.peers, "request_timeout": settings["matchmaking_time"] / 2},
-        tracker_opts={"metadata_expiration": settings["expiration"], "default_refresh_period": 1.0},
+        tracker_opts={
+            "metadata_expiration": settings["expiration"],
+            "default_refresh_period": settings["refresh"],
+            "max_refresh_period": settings["refresh"],
+        },
         verbose=True,
     )
     if job.life:
