@@ -138,7 +138,7 @@ def main() -> None:
             victim.kill()
             row = page.locator(f'tr[data-peer="victim-{index}"] .state.lost')
             while not row.count():
-                assert time.monotonic() - killed < 30, "the page did not show the death"
+                assert time.monotonic() - killed < 30, f"no death in: {page.inner_text('#timeline')}"
                 time.sleep(0.05)
             delays.append(time.monotonic() - killed)
         if delays:

@@ -168,8 +168,8 @@ def test_it_is_read_only_and_serves_only_its_own_files(address, capfd, caplog):
     assert capfd.readouterr() == ("", "") and not caplog.records
 
 
-def test_on_loopback_a_web_sites_own_name_is_refused(address):
-    for host in ("localhost:8080", "LOCALHOST", "peer.localhost", "127.0.0.1:1", "[::1]:8080"):
+def test_a_web_sites_own_name_is_refused(address):
+    for host in ("localhost:8080", "LOCALHOST", "peer.localhost", "trainer", "127.0.0.1:1", "[::1]:8080"):
         assert get(address, "/state", Host=host).status == 200
     for host in ("rebound.test", "localhost.rebound.test:8080", "127.0.0.1.rebound.test", "[", ""):
         assert {get(address, path, Host=host).status for path in ("/", "/state", "/metrics")} == {403}

@@ -22,6 +22,7 @@ MOST_CONNECTIONS = 32
 REQUEST_BYTES = 32 * 1024  # other programs on localhost leave large cookies
 REQUEST_SECONDS = 5.0
 REPLY_SECONDS = 30.0
+PRIVATE_DOMAINS = (".localhost", ".local", ".internal")  # nobody can register these
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -105,8 +106,10 @@ class _Request(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        if self._is_rebound():
-            self.send_error(HTTPStatus.FORBIDDEN, explain="Open this page as localhost or by IP address.")
+        if self._is_rebound(path):
+            self.send_error(
+                HTTPStatus.FORBIDDEN, explain="Use localhost, an IP address, or the name in `http`."
+            )
         elif (page := self.server.pages(path, query)) is None:
             self.send_error(HTTPStatus.NOT_FOUND)
         else:
@@ -130,14 +133,18 @@ class _Request(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """No access lines."""
 
-    def _is_rebound(self) -> bool:
-        """A web site could point its own name at loopback, and read this page through the browser."""
+    def _is_rebound(self, path: str) -> bool:
+        """A web site could point its own name at us, and read these pages through a visitor's browser.
+
+        A container's port that is published on loopback is open to that too, so every interface is guarded.
+        """
         here = ipaddress.ip_address(self.connection.getsockname()[0])
-        if not (getattr(here, "ipv4_mapped", None) or here).is_loopback:
-            return False
+        if path == "/metrics" and not (getattr(here, "ipv4_mapped", None) or here).is_loopback:
+            return False  # scrapers use whatever name they discovered
         with contextlib.suppress(ValueError):
-            name = urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or ""
-            if name.rstrip(".").split(".")[-1] != "localhost" and name != self.server.host:
+            name = (urlsplit(f"//{self.headers.get('Host', 'localhost')}").hostname or "").rstrip(".")
+            private = name and ("." not in name or name.endswith(PRIVATE_DOMAINS))
+            if not private and name not in (self.server.host, socket.gethostname().lower()):
                 ipaddress.ip_address(name)
             return False
         return True
