@@ -335,7 +335,9 @@ def test_exported_distilgpt2_loads_in_transformers_and_has_learned(start, distil
     reported = run_example(start, "lora.py", *sizes, state=tmp_path)
     before, after = start("export_and_judge", state_dir=tmp_path / "a", length=32, held_out=12).result()
     print(f"distilgpt2's held-out loss: {before:.3f} before, {after:.3f} exported")
-    assert after < before - 0.1 and after == pytest.approx(reported, abs=0.01)
+    assert after < before - 0.1
+    # The Trainer may divide by all 32 labels, of which 31 are predicted.
+    assert reported in (pytest.approx(after, abs=0.001), pytest.approx(after * 31 / 32, abs=0.001))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
