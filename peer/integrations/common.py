@@ -89,7 +89,7 @@ class TrainerPeer:
     def _show(self, name: str, value: object) -> None:
         if isinstance(value, numbers.Real | Tensor):
             with contextlib.suppress(UsageError):  # not one number; the trainer's business
-                self.swarm.log(**{name: value})  # type: ignore[dict-item]
+                self.swarm.log(**{name: value})  # type: ignore[arg-type]
 
 
 def follows_the_run(scheduler: object) -> bool:

@@ -149,8 +149,9 @@ class PeerCallback(TrainerPeer, Callback):
     def _reorder(self, trainer: "Trainer", restart: bool) -> None:
         fetcher = _fetcher(trainer)
         loaders = fetcher.combined_loader.flattened
+        overfitting = trainer.overfit_batches  # type: ignore[attr-defined]
         # Starting again would lose the place of a stateful loader, or a batch of a plain iterator.
-        if trainer.overfit_batches or any(hasattr(loader, "state_dict") for loader in loaders):
+        if overfitting or any(hasattr(loader, "state_dict") for loader in loaders):
             return
         for loader in loaders:
             self._shuffler.reorder(loader)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.scheduler import AcceleratedScheduler
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 from peer.errors import UsageError
