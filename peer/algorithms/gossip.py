@@ -11,14 +11,19 @@ and the next fragment from the two messages alone.
 import math
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from zlib import crc32
 
+import torch
+from torch import Tensor
+
 from peer import limits
-from peer.algorithms.pacing import LARGEST_FRAGMENT, Pacer, Policy
+from peer.algorithms.pacing import LARGEST_FRAGMENT, LOSSLESS_UP_TO, Pacer, Policy
 from peer.algorithms.progress import Progress
 from peer.protocol.edge import Message, Settled
 from peer.protocol.lineage import absurd, far_apart
 from peer.tensors.codecs import BLOCK, CODECS
+from peer.tensors.devices import HOST, pieces
 from peer.tensors.exchanging import Exchange, Fragment
 from peer.tensors.fusing import fuser_for
 from peer.tensors.raw import from_bytes, peak, to_bytes
@@ -30,7 +35,14 @@ SEEDING_CODEC = "int8"  # the coarsest that may send whole weights, as it must a
 CHECK_EVERY = 8  # exchanges between two comparisons of the references, on average
 PLACE_EVERY = 16  # exchanges between two looks at the device's memory
 FULL_SIZE_AFTER = 2  # steps; by then the trainer has its moments and has held its activations beside them
+KEEP_START = 50  # steps; by then the first edges have their references
 PRECISION = list(CODECS)
+
+
+@dataclass(frozen=True)
+class Start:
+    values: Tensor
+    check: int  # never 0, which stands for none
 
 
 class Gossip:
@@ -52,7 +64,22 @@ class Gossip:
         self.sound_peak = 0.0  # the largest weight when they were last known to be sound
         self.edges: set[GossipEdge] = set()  # two threads change it, so iterate over a copy
         self.last_share = 1.0  # of the model, in the latest fragment
+        self.start: Start | None = None
         self._steps_spent = 0.0
+
+    def note_start(self) -> None:
+        """Keep the run's first weights: an edge whose ends both have them needs no seeding."""
+        size, policy = self.replica.size, self.policy
+        lossless = policy.codec == "none" or (policy.codec == "auto" and size <= LOSSLESS_UP_TO)
+        if self.start is None and not (self.progress.total or lossless or math.isinf(policy.local_steps)):
+            values = torch.empty(size, dtype=torch.float32, device=HOST)
+            for low, high in pieces(0, size, self.replica.device):
+                values[low:high] = self.replica.read(low, high)
+            self.start = Start(values, 1 + crc32(to_bytes(values)))
+
+    def stepped(self) -> None:
+        if self.progress.own_steps > KEEP_START:
+            self.start = None
 
     def open(self, name: str, seed: bytes, round_trip: Callable[[], float]) -> "GossipEdge":
         edge = GossipEdge(self, name, seed, Pacer(self.policy, self.replica.size, round_trip))
@@ -88,6 +115,7 @@ class GossipEdge:
         self._fragment: Fragment | None = None  # the first exchange only agrees on one
         self._cursor = crc32(seed) % (self._replica.size // BLOCK) * BLOCK  # edges take turns on the model
         self._reference: Reference | None = None
+        self._start = gossip.start
         self._unseeded = self._replica.size
         self._uses_reference = False
         self._released = False
@@ -99,7 +127,7 @@ class GossipEdge:
         self._pacer.crossed(size, seconds)
 
     def release(self) -> None:
-        self._reference, self._released, self.in_flight = None, True, None
+        self._reference, self._start, self._released, self.in_flight = None, None, True, None
         self._gossip.edges.discard(self)
 
     def compose(self, number: int, void: bool) -> Message:
@@ -114,6 +142,8 @@ class GossipEdge:
             next_codec=codec,
             next_size=size,
         )
+        if fragment is None and self._start:
+            half.reference_check = self._start.check
         if void or fragment is None or self._released:
             return half, b""
         lane = self._replica.lane
@@ -139,6 +169,11 @@ class GossipEdge:
             return Settled.REJECTED
         if absurd(own.peak, other.peak) or absurd(other.peak, own.peak) or far_apart(own, other):
             return Settled.UNFIT
+        if fragment is None:
+            start, self._start = self._start, None
+            if own.reference_check and own.reference_check == other.reference_check:
+                self._unseeded, self._uses_reference = 0, True
+                self._make_reference(start.values if start else None)
         if fragment is None or own.void or other.void:
             self._plan(own, other)
             return Settled.VOID
@@ -218,7 +253,8 @@ class GossipEdge:
 
     def _damping(self, fragment: Fragment, others: list[Fragment]) -> float:
         """By how much to shrink a correction that will share its fragment with others, or land late."""
-        overlapping = sum(other.start < fragment.stop and fragment.start < other.stop for other in others)
+        shared = (min(other.stop, fragment.stop) - max(other.start, fragment.start) for other in others)
+        overlapping = sum(max(count, 0) for count in shared) / len(fragment)
         period = (self._gossip.progress.own_steps - self._read_at_step) * self._replica.size / len(fragment)
         lateness = self._flight_steps / period if self._flight_steps > 2 and period > 0 else 0.0
         return 1.0 + overlapping + min(lateness, 1.0)
@@ -229,10 +265,14 @@ class GossipEdge:
 
     def _exchange(self, fragment: Fragment, number: int) -> Exchange:
         gossip, replica = self._gossip, self._replica
-        if self._reference is None and self._uses_reference and not self._released:
-            self._reference = Reference(replica.size, replica.device, replica.room)
+        if self._reference is None and self._uses_reference:
+            self._make_reference(None)
         fuser = gossip.fuser if gossip.progress.own_steps >= FULL_SIZE_AFTER else None
         return Exchange(replica, fragment, self._reference, self._exchange_seed(number), fuser)
+
+    def _make_reference(self, values: Tensor | None) -> None:
+        if not self._released:
+            self._reference = Reference(self._replica.size, self._replica.device, self._replica.room, values)
 
     def _exchange_seed(self, number: int) -> bytes:
         return self._seed + number.to_bytes(8, "big")

@@ -4,7 +4,6 @@ It uses Inductor, the compiler behind `torch.compile`, ahead of time and for any
 reaches the folder only after it has run on the device and agreed with the host's arithmetic.
 """
 
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -82,7 +81,8 @@ def check(fused: Fused, kernel: Kernel, codec: Codec, device: torch.device) -> N
             agrees = torch.allclose(got.pop(), wanted.pop(), rtol=1e-3) and all(map(_same_bits, got, wanted))
         else:  # a GPU divides a little differently, which may move a value that lies between two levels
             ours, theirs = (codec.unpack(side[3:], expected[0]) for side in (got, wanted))
-            agrees = all(map(_same_bits, got[:3], wanted[:3])) and (ours != theirs).float().mean() < 0.01
+            moved = float((ours != theirs).float().mean())
+            agrees = all(map(_same_bits, got[:3], wanted[:3])) and moved < 0.01
         if not agrees:
             raise RuntimeError(f"the fused {kernel.__name__} differs from its definition, at {blocks} blocks")
 
@@ -105,7 +105,6 @@ def _same_bits(one: Tensor, other: Tensor) -> bool:
 
 
 def main(name: str, device_name: str, folder: str) -> None:
-    os.nice(10)
     torch.set_num_threads(1)
     if (device := torch.device(device_name)).type == "cuda":
         torch.cuda.set_device(device)

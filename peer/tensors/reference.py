@@ -8,12 +8,14 @@ from peer.tensors.devices import HOST, Room, to_device, to_host
 
 
 class Reference:
-    def __init__(self, size: int, device: torch.device, room: Room) -> None:
+    def __init__(self, size: int, device: torch.device, room: Room, start: Tensor | None = None) -> None:
         # It starts on the host, because nobody knows what the trainer needs before its first steps.
         self.staged = room.bounded
         self._device = device
         self._room = room
         self._values = torch.from_numpy(np.zeros(size, np.float32))  # takes memory only as it is written
+        if start is not None:
+            self._values.copy_(start)
 
     def find_place(self) -> None:
         """Move to the device if it has room twice over, and back if it runs short."""

@@ -52,10 +52,12 @@ class Replica:
         self.lane.watch(zeros)
         self._slots: list[_Slot] = []
         end = 0
-        for name, tensor in manifest.weights.items():
-            count = real(tensor).numel()
-            self._slots.append(_Slot(name, _constant(tensor), end, end + count, zeros[: -count % BLOCK]))
-            end += count + -count % BLOCK
+        for name, place in manifest.places().items():
+            padding = zeros[: -place.stop % BLOCK]
+            self._slots.append(
+                _Slot(name, _constant(manifest.weights[name]), place.start, place.stop, padding)
+            )
+            end = place.stop + len(padding)
         self.size = end  # of the weights alone
         for name, buffer in manifest.statistics.items():
             self._slots.append(_Slot(name, buffer.get, end, end + buffer.get().numel(), zeros[:0]))
