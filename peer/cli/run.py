@@ -2,7 +2,6 @@
 
 import json
 import secrets
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,7 @@ from peer.errors import UsageError
 from peer.network.peer_file import read_peer_file
 from peer.settings import load_settings, parse_duration
 from peer.tasks.schedules import SCHEDULES
-from peer.tasks.task import BUILT_IN, PRECISIONS, Options, Shard, build_task, task_name
+from peer.tasks.task import BUILT_IN, PRECISIONS, Options, Shard, task_name
 from peer.text import describe_metrics, printable
 
 Data = Annotated[Path | None, typer.Option(help="The task's data.")]
@@ -74,12 +73,14 @@ def run(
         raise UsageError("--skew: it divides the data among shards, so give --shard too")
     padding = duration("--step-time", step_time)
 
-    from peer.tasks.machine import check_device, choose_device
     from peer.tasks.runner import run_task
+    from peer.tasks.torchrun import launched_task, rank
 
-    built = build_task(task, replace(options, device=choose_device(device, part.index)))
-    check_device(device, built.model)
-    result = run_task(built, load_settings(keywords, {**defaults, **built.settings}), part, padding, history)
+    with launched_task(task, options) as built:
+        settings = load_settings(keywords, {**defaults, **built.settings})
+        result = run_task(built, settings, part, padding, history)
+        if rank():
+            return
     if as_json:
         print(json.dumps(result))
     else:

@@ -13,8 +13,8 @@ from peer.training.swarm import Swarm
 
 
 def choose_device(name: str, place: int = 0) -> str:
-    """Under `auto`, peers with different places take a machine's GPUs in turn."""
-    if name == "auto" and torch.cuda.is_available():
+    """Under `auto` and `cuda`, peers with different places take a machine's GPUs in turn."""
+    if name in ("auto", "cuda") and torch.cuda.is_available():
         name = f"cuda:{place % torch.cuda.device_count()}"
     elif name == "auto":
         return "mps" if torch.backends.mps.is_available() else "cpu"

@@ -36,7 +36,9 @@ class Stepper:
                 group["lr"] = rate * task.schedule(min(done, 1.0))
         task.optimizer.zero_grad()
         parts = batch.batches if isinstance(batch, Group) else [batch]
-        losses = [self._add_gradient(part, len(parts)) for part in parts]
+        with getattr(task.loss, "no_sync", contextlib.nullcontext)():  # DDP need reduce only the last
+            losses = [self._add_gradient(part, len(parts)) for part in parts[:-1]]
+        losses.append(self._add_gradient(parts[-1], len(parts)))
         if self._scaler:
             self._unscale(self._scaler)
         if task.clip is not None:
