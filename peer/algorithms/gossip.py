@@ -35,7 +35,7 @@ SEEDING_CODEC = "int8"  # the coarsest that may send whole weights, as it must a
 CHECK_EVERY = 8  # exchanges between two comparisons of the references, on average
 PLACE_EVERY = 16  # exchanges between two looks at the device's memory
 FULL_SIZE_AFTER = 2  # steps; by then the trainer has its moments and has held its activations beside them
-KEEP_START = 50  # steps; by then the first edges have their references
+KEEP_START = 5  # steps; by then the first edges are open
 PRECISION = list(CODECS)
 
 

@@ -10,6 +10,7 @@ from peer.tensors.codecs import AUTOMATIC, BLOCK, CODECS
 COMPUTE_SHARE = 0.05
 WIRE_SECONDS_PER_BYTE = 3e-9  # processor time for TLS and copies, which the codec's timer does not see
 FIRST_RATE = 1e6  # bytes a second, until the link has been measured
+FIRST_BYTES = 4096  # and a fragment is at most four times the largest that has crossed
 SMALLEST_FRAGMENT = 4096
 LARGEST_FRAGMENT = 1 << 21
 SHORTEST_CROSSING = 0.02  # below this, scheduling noise would pass for a slow link
@@ -34,10 +35,12 @@ class Pacer:
         self._moved = (FIRST_RATE * 0.01, 0.01)  # bytes and seconds, fading
         self._worked = (0.0, 0.0)  # seconds and weights, fading
         self._last_cost = 0.0
+        self._most_bytes = float(FIRST_BYTES)
 
     def crossed(self, size: int, seconds: float) -> None:
         self._latency = self._round_trip()
         if size:
+            self._most_bytes = max(self._most_bytes, 2.0 * size)  # `size` is of two halves
             self._moved = _fade(self._moved, size, max(seconds - self._latency, seconds / 20, 1e-4))
 
     def worked(self, weights: int, size: int, seconds: float) -> None:
@@ -58,7 +61,7 @@ class Pacer:
         codec = self._policy.codec if self._policy.codec != "auto" else self._choose(rate, step_time, edges)
         # Two halves cross in about one step: a later correction is worth less.
         crossing = min(max(step_time / 2, self._latency, SHORTEST_CROSSING), LONGEST_CROSSING)
-        weights = rate * crossing / CODECS[codec].size(BLOCK, torch.float32) * BLOCK
+        weights = min(rate * crossing, self._most_bytes) / CODECS[codec].size(BLOCK, torch.float32) * BLOCK
         return codec, int(min(max(weights, SMALLEST_FRAGMENT), LARGEST_FRAGMENT))
 
     def _choose(self, rate: float, step_time: float, edges: int) -> str:

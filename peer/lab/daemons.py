@@ -89,6 +89,7 @@ class Daemon:
         proxy: str | None,
         step_time: float,
     ) -> None:
+        Path(f"{self.logs}.log").touch(0o600)  # it may die before it opens its log
         theirs, self._orders = multiprocessing.Pipe(duplex=False)
         with theirs:
             self.process = start_inside(

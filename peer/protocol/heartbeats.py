@@ -60,7 +60,8 @@ class Heartbeats(Service):
         now = self._mesh.host.now()
         own_delay = max(0.0, now - self._beat_at - BEAT)
         self._beat_at = now
-        pulses = [self.fresh_pulse(), *self._next_pulses()]
+        own, others = self.fresh_pulse(), self._next_pulses()
+        members = self._mesh.membership.members
         for remote, link in list(self._mesh.links.items()):
             health = self._health[remote]
             # Time that this process spent stalled says nothing about the other.
@@ -69,7 +70,8 @@ class Heartbeats(Service):
             if now - health.heard_at > SILENCE + min(4 * self._usual_round_trip(health), SILENCE):
                 self._mesh.drop(link)
             else:
-                self._send(link, pulses)
+                known = {remote, *members[remote].links} if remote in members else {remote}  # at first hand
+                self._send(link, [own, *(pulse for pulse in others if pulse.id not in known)])
 
     @staticmethod
     def _usual_round_trip(health: _Health) -> float:

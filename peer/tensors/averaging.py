@@ -69,7 +69,12 @@ class Bundle:
     """
 
     def __init__(
-        self, tensors: Tensors, weight: float = 1.0, codec: str = "none", exact: Sequence[Tensor] = ()
+        self,
+        tensors: Tensors,
+        weight: float = 1.0,
+        codec: str = "none",
+        exact: Sequence[Tensor] = (),
+        piece_bytes: int = limits.CHUNK_BYTES,
     ) -> None:
         if not isinstance(weight, int | float | np.number) or not 0 <= weight < math.inf:
             raise UsageError(f"weight must be a finite number, zero or more, not {weight!r}")
@@ -97,7 +102,7 @@ class Bundle:
                 arrays.setdefault(len(PLAIN) + CODED.index(codec), []).extend((array, padding))
             else:
                 arrays.setdefault(int(array.itemsize == 8), []).append(array)
-        self._pieces = [(kind, parts) for kind in sorted(arrays) for parts in _cut(arrays[kind])]
+        self._pieces = [(kind, parts) for kind in sorted(arrays) for parts in _cut(arrays[kind], piece_bytes)]
         # Even nothing needs a round, to count the participants.
         self._pieces = self._pieces or [(0, [np.empty(0, np.float32)])]
         self.pieces = len(self._pieces)
@@ -151,10 +156,10 @@ class Bundle:
                 _unstage(array, tensor)
 
 
-def _cut(arrays: list[NDArray[Any]]) -> Iterator[list[NDArray[Any]]]:
+def _cut(arrays: list[NDArray[Any]], most_bytes: int) -> Iterator[list[NDArray[Any]]]:
     """Arrays of one kind, end to end, in pieces of whole blocks."""
     even = -(-sum(map(len, arrays)) // (FEWEST_PIECES * BLOCK)) * BLOCK
-    length = min(max(even, SMALLEST_PIECE), limits.CHUNK_BYTES // arrays[0].itemsize)
+    length = min(max(even, SMALLEST_PIECE), most_bytes // arrays[0].itemsize)
     parts, room = [], length
     for array in arrays:
         while len(array) >= room:

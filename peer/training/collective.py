@@ -111,6 +111,9 @@ class Collective:
             {name: tensor for name, tensor in shared.items() if name.endswith("num_batches_tracked")}
         )
         bundle = Bundle(tensors, engine.settings.weight if trainee.is_sound() else 0.0)
+        if last:  # their references make room for the mean
+            for edge in trainee.gossip.edges.copy():
+                engine.host.work(edge.release, lambda _: None)
         timeout = None if deadline == math.inf else max(deadline - time.monotonic(), 0.0)
         mean = threads.wait(engine.average(bundle, timeout, mark, last, give_up=lambda: trainee.wanted))
         if mean is None:

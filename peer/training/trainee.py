@@ -133,6 +133,7 @@ class Trainee:
         self.trained_seconds += now - (self._stepped_at or now)
         self._stepped_at, self.newcomer = now, False
         self.progress.advance(self.census.kin)
+        self.gossip.stepped()
         if self.gossip.starved and self.gossip.has_turn():
             self.gossip.starved = False
             self._host.soon(self.partners.pump)
@@ -196,6 +197,7 @@ class Trainee:
         fitting = theirs.get("optimizer") == self._settings["optimizer"]
         with self.replica.lock:
             self.intact, self._snapshot = False, lambda: None
+            self.gossip.start = None
             self.replica.forget_waiting()
             for name, tensor in self.manifest.shared().items():
                 real(tensor).copy_(state.tensors[f"model/{name}"])
@@ -237,6 +239,7 @@ class Trainee:
         )
 
     def summarise(self) -> Summary:
+        self.gossip.note_start()
         summary = self.position()
         summary.peak = self.gossip.sound_peak = self.replica.peak()
         summary.sketch.extend(self.replica.sketch())

@@ -148,7 +148,7 @@ class Subject(VirtualPeer, Service):
             self.name, self.stack.mesh.id, chance.choice([1.0, 2.0]), self._noise.standard_normal(12)
         )
         tensor = torch.from_numpy(entry.values.copy())
-        bundle = Bundle(tensor, entry.weight, PIECE_BYTES)
+        bundle = Bundle(tensor, entry.weight, piece_bytes=PIECE_BYTES)
 
         def done(outcome: Mean | PeerError | None) -> None:
             if not np.array_equal(tensor.numpy(), entry.values):

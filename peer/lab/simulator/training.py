@@ -157,7 +157,8 @@ def simulate(
     on_progress: Callable[[float, Sequence[VirtualTrainer]], None],
 ) -> dict[str, Any]:
     world = World(seed)
-    network = Network(world, latency, bandwidth=settings.max_bandwidth or 1e9)
+    network = Network(world, latency)
+    network.uplink = settings.max_bandwidth or network.uplink
     names = sorted(str(entry.name) for entry in choice.layout.entries)
     names = names or [f"peer-{index:0{len(str(len(tasks) - 1))}}" for index in range(len(tasks))]
     trainers = [

@@ -1,5 +1,6 @@
 """In-memory links that behave like TCP under faults: messages come late, are held up, or are cut off."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Machine:
     mesh: Mesh | None = None
     behind_nat: bool = False
     bytes_sent: int = 0
+    busy_until: float = 0.0
     ends: list["End"] = field(default_factory=list)
 
 
@@ -32,6 +34,7 @@ class Network:
         self.latency = latency  # one way
         self.jitter = jitter
         self.bandwidth = bandwidth  # bytes a second, on each bulk lane
+        self.uplink = math.inf  # bytes a second, over all of a machine's bulk lanes
         self.machines: dict[str, Machine] = {}
         self.blocked: set[tuple[str, str]] = set()
         self._stalled: dict[_Lane, None] = {}
@@ -185,7 +188,10 @@ class End:
             if parcel := next(stream, None):
                 self._streams.append(stream)
                 arrive, size = self._pack(*parcel)
-                self._bulk.put(arrive, wait=size / self._network.bandwidth)
-                self.machine.host.later(size / self._network.bandwidth, self._send_next)
+                machine, now = self.machine, self._network.world.now
+                machine.busy_until = max(machine.busy_until, now) + size / self._network.uplink
+                wait = max(size / self._network.bandwidth, machine.busy_until - now)
+                self._bulk.put(arrive, wait=wait)
+                machine.host.later(wait, self._send_next)
                 return
         self._sending = False
