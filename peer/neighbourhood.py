@@ -66,10 +66,10 @@ class Neighbourhood:
             return False
         members, me = list(epoch.members), self._stack.mesh.id
         membership = self._stack.membership
-        if self._strict and not any(record.mixing for record in membership.members.values()):
-            self._layout.check(epoch.names)
         if not self.in_use:
-            await call(lambda: (membership.publish(mixing=True), membership.flush()))
+            if self._strict and not any(record.mixing for record in membership.members.values()):
+                self._layout.check(epoch.names)
+            await call(lambda: membership.publish(mixing=True))
         links = list(zip(epoch.edges[::2], epoch.edges[1::2], strict=True)) if epoch.fallback else None
         mixing, place = self._layout.mixing(epoch.names, links), members.index(me)
         self._names, self._rounds = dict(zip(members, epoch.names, strict=True)), 0

@@ -1,5 +1,6 @@
 """`peer run`."""
 
+import gc
 import json
 import secrets
 from pathlib import Path
@@ -76,6 +77,7 @@ def run(
     from peer.tasks.runner import run_task
     from peer.tasks.torchrun import launched_task, rank
 
+    gc.freeze()  # or the collections at exit walk all of torch, which delays a stop by half a second
     with launched_task(task, options) as built:
         settings = load_settings(keywords, {**defaults, **built.settings})
         result = run_task(built, settings, part, padding, history)

@@ -160,7 +160,8 @@ def _cut(arrays: list[NDArray[Any]], most_bytes: int) -> Iterator[list[NDArray[A
     """Arrays of one kind, end to end, in pieces of whole blocks."""
     even = -(-sum(map(len, arrays)) // (FEWEST_PIECES * BLOCK)) * BLOCK
     length = min(max(even, SMALLEST_PIECE), most_bytes // arrays[0].itemsize)
-    parts, room = [], length
+    parts: list[NDArray[Any]] = []
+    room = length
     for array in arrays:
         while len(array) >= room:
             yield [*parts, array[:room]]

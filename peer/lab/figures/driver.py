@@ -77,6 +77,8 @@ def iterates(
     Their shape is (..., peers, features). Leading axes hold independent runs, which share Python's overhead.
     """
     weights, gradient, rounds = start.copy(), np.zeros_like(start), Rounds(mixing)
+    # The seats have only the weights, the gradient and the share, which is all that these algorithms use.
+    peers: list[tuple[Algorithm, Any]]
     peers = [(make(), ArraySeat(weights[..., k, :], gradient[..., k, :])) for k in range(mixing.size)]
     for algorithm, _ in peers:
         algorithm.restart()

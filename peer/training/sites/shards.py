@@ -30,7 +30,9 @@ class Shards:
             raise UsageError(f"a site cannot read the shards of {kind}: use DDP, or FSDP2's fully_shard")
         self._ranks = ranks
         self._optimizer = optimizer
-        self._reshards = [module.reshard for module in model.modules() if hasattr(module, "reshard")]
+        self._reshards: list[Any] = [
+            module.reshard for module in model.modules() if hasattr(module, "reshard")
+        ]
         self._reshard()
         self.own = Manifest(model, optimizer)
         self.sharded = any(map(is_sharded, [*self.own.weights.values(), *self.own.frozen.values()]))
