@@ -26,8 +26,8 @@ class Block(nn.Module):
         query, key, value = projected.permute(2, 0, 3, 1, 4)
         attended = scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp_out(nn.functional.gelu(self.mlp_in(self.mlp_norm(x))))
-        return x
+        result: Tensor = x + self.mlp_out(nn.functional.gelu(self.mlp_in(self.mlp_norm(x))))
+        return result
 
 
 class GPT(nn.Module):
