@@ -31,6 +31,7 @@ from peer.text import byte_size, describe_metrics, log, printable
 
 SETTINGS = (
     "steps", "total_steps", "algorithm", "topology", "mixing_weights", "sequence", "tau", "epsilon",
+    "outer_lr", "outer_momentum", "fragments", "overlap", "grace",
     "peers_file", "codec", "local_steps", "max_local_steps", "max_bandwidth",
 )  # fmt: skip
 HISTORY_ROWS = 200

@@ -15,7 +15,7 @@ from peer.tasks.task import Options, Task, build_task, mixed_seed
 from peer.training.sites.ranks import is_sharded
 
 
-class _Loss(nn.Module):
+class TaskLoss(nn.Module):
     """A task's loss calls the bare model, so DDP has to wrap the loss."""
 
     def __init__(self, task: Task) -> None:
@@ -46,7 +46,7 @@ def launched_task(spec: str, options: Options) -> Iterator[Task]:
         task = _build(spec, replace(options, seed=mixed_seed(options.seed, "rank", rank())), device)
         if isinstance(task.model, DistributedDataParallel) or any(map(is_sharded, task.model.parameters())):
             raise UsageError(f"task {spec} must return a plain model; to wrap it yourself, use peer.join")
-        yield replace(task, loss=DistributedDataParallel(_Loss(task)))
+        yield replace(task, loss=DistributedDataParallel(TaskLoss(task)))
     finally:
         dist.destroy_process_group()
 

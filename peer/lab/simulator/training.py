@@ -33,6 +33,7 @@ class VirtualTrainer(VirtualPeer):
         self.on_step: Callable[[], object] = lambda: None
         self.result: dict[str, Any] | None = None
         self._settings = settings
+        self._weight = float(str(task.settings.get("weight", settings.weight)))
         self._choice = choice
         self._stepping: Stepping | None = None
 
@@ -46,7 +47,7 @@ class VirtualTrainer(VirtualPeer):
         )
 
     def launch(self, hints: Sequence[str], step_time: float) -> None:
-        stack = self.start(Record(origin=self.trainee.origin, weight=self._settings.weight), hints)
+        stack = self.start(Record(origin=self.trainee.origin, weight=self._weight), hints)
         if self._settings.topology != "auto":
             stack.overlay.topology = self._choice.layout.neighbours
         self._stepping = attach(self.trainee, stack, self._choice)
@@ -127,7 +128,7 @@ class VirtualTrainer(VirtualPeer):
         await self._until(lambda: trainee.partners.settled and not trainee.census.busy)
         trainee.partners.hold(True)
         await self._until(lambda: trainee.partners.quiet)
-        bundle = Bundle(trainee.manifest.mixed(), self._settings.weight)
+        bundle = Bundle(trainee.manifest.mixed(), self._weight)
         mean: Mean | PeerError = await Wait(
             lambda answer: self.stack.rounds.call(Call(bundle, answer, last=True))
         )
