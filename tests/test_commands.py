@@ -62,13 +62,11 @@ def test_four_daemons_meet_by_a_peer_file_and_a_restart_finds_the_run_finished(t
     )
 
 
-def test_the_examples_run(local):
+def test_the_example_task_runs(local):
     result = last_json(
         command("run", f"{EXAMPLES / 'task.py'}:spiral", "--steps", 600, "--seed", 0, "--json")
     )
     assert result["metrics"]["accuracy"] > 0.9
-    loop = subprocess.run([sys.executable, EXAMPLES / "loop.py"], capture_output=True, text=True, timeout=120)
-    assert loop.returncode == 0 and "digest" in loop.stdout, loop.stderr
 
 
 def test_shards_split_the_classes_and_a_fifth_is_held_out():

@@ -67,6 +67,8 @@ def test_peers_start_from_one_model_and_end_with_the_same_bits():
 @pytest.mark.parametrize("codec", ["auto", *CODECS])
 def test_mixing_keeps_the_sum_and_reaches_agreement(codec):
     members = swarm_of(3, lambda seed: mlp(0, 9000), lambda weights: SGD(weights, lr=0), codec=codec)
+    # An edge that opened after the first steps would make a peer that has taken none adopt.
+    eventually(lambda: all(len(swarm._trainee.gossip.edges) == 2 for swarm, _, _ in members))
     for index, (_, model, _) in enumerate(members):
         with torch.no_grad():
             model[0].weight += seeded(index, lambda: 0.05 * torch.randn(9000, 8))

@@ -288,14 +288,15 @@ def test_collective_calls_a_joiner_and_a_blow_up_do_not_stall_lockstep(algorithm
         model = nn.Sequential(nn.BatchNorm1d(8), mlp(place))
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         own = {"listen": places[place], "peers": places, "min_peers": 2, "algorithm": algorithm}
+        losses = []  # BatchNorm on 16 samples makes any one of them noisy
         with peer.join(model, optimizer, run="test", steps=300, **own) as swarms[place]:
             for own_step, _ in enumerate(swarms[place].batches([0])):
-                loss = regress(model, optimizer, 0.005)
+                losses.append(regress(model, optimizer, 0.005).item())
                 if (place, own_step) == (1, 150):
                     model[0].weight.data.fill_(torch.nan)
                 if swarms[place].every(25):
                     swarms[place].average(1.0, timeout=30)
-        assert loss < 2 and len(swarms[place].participants) == 3
+        assert np.mean(losses[-40:]) < 2 and len(swarms[place].participants) == 3
         return swarms[place].digest()
 
     founders = [background(run, place) for place in range(2)]

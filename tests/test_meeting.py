@@ -37,11 +37,17 @@ def frozen(seed):
     ],
 )
 def test_a_stranger_is_told_why_and_disturbs_nobody(local, model, settings, cause):
+    def standing():
+        status = host.status()
+        return host.members, [
+            status[key] for key in ("graph_changes", "bytes_sent", "bytes_received", "step")
+        ]
+
     with join(frozen(0)) as host:
-        before = host.status()
+        before = standing()
         with pytest.raises(peer.RefusedError, match=cause):
             join(model, peers=[host.address], **settings)
-        assert host.status() == before
+        assert standing() == before
 
 
 def test_both_sides_hear_of_a_refusal(nodes, caplog):
@@ -234,7 +240,7 @@ def test_ended_dials_hold_no_connection_until_a_garbage_collection(nodes, monkey
                 stranger.address,
                 node.address,
             ):
-                node._engine.host.soon(partial(node._engine._transport.dial, place, results.append))
+                node._engine.host.soon(partial(node._engine.transport.dial, place, results.append))
             eventually(lambda: len(results) == 4 and calls() <= before, 15)
         finally:
             gc.enable()
