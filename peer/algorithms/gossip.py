@@ -32,6 +32,7 @@ from peer.tensors.replica import Replica
 from peer.wire.peer_pb2 import Half
 
 SEEDING_CODEC = "int8"  # the coarsest that may send whole weights, as it must against a reference of zeros
+PARTIAL_CODECS = ("int1", "topk")  # these carry only part of a difference, so their overlaps overshoot less
 CHECK_EVERY = 8  # exchanges between two comparisons of the references, on average
 PLACE_EVERY = 16  # exchanges between two looks at the device's memory
 FULL_SIZE_AFTER = 2  # steps; by then the trainer has its moments and has held its activations beside them
@@ -66,6 +67,7 @@ class Gossip:
         self.last_share = 1.0  # of the model, in the latest fragment
         self.start: Start | None = None
         self._steps_spent = 0.0
+        self._claimed = self._paid_for = 0  # turns, and the halves that have used them
 
     def note_start(self) -> None:
         """Keep the run's first weights: an edge whose ends both have them needs no seeding."""
@@ -92,15 +94,24 @@ class Gossip:
     def claim_turn(self) -> bool:
         granted = self.hurried or self.has_turn()
         if granted:
-            steps = self.progress.own_steps
-            saved_up = 2 * self.policy.local_steps
-            self._steps_spent = min(max(self._steps_spent, steps - saved_up) + self._steps_per_turn(), steps)
+            self._pay()
+            self._claimed += 1
         self.hurried, self.starved = False, not granted
         return granted
 
+    def count_half(self, void: bool) -> None:
+        """An exchange costs each end one turn, whichever of them began it."""
+        if self._paid_for < self._claimed:
+            self._paid_for += 1
+        elif not void:
+            self._pay()
+
+    def _pay(self) -> None:
+        steps, slack = self.progress.own_steps, 2 * self.policy.local_steps
+        self._steps_spent = min(max(self._steps_spent, steps - slack) + self._steps_per_turn(), steps + slack)
+
     def _steps_per_turn(self) -> float:
-        # Twice, because a peer answers about as many exchanges as it starts.
-        return 2 * self.policy.local_steps * self.last_share
+        return self.policy.local_steps * self.last_share
 
 
 class GossipEdge:
@@ -132,6 +143,7 @@ class GossipEdge:
 
     def compose(self, number: int, void: bool) -> Message:
         gossip, fragment = self._gossip, self._fragment
+        gossip.count_half(void or fragment is None)
         edges = max(len(gossip.edges), 1)
         codec, size = self._pacer.wish(gossip.progress.speed, edges)
         half = Half(
@@ -255,6 +267,7 @@ class GossipEdge:
         """By how much to shrink a correction that will share its fragment with others, or land late."""
         shared = (min(other.stop, fragment.stop) - max(other.start, fragment.start) for other in others)
         overlapping = sum(max(count, 0) for count in shared) / len(fragment)
+        overlapping *= 0.5 if fragment.codec in PARTIAL_CODECS else 1.0
         period = (self._gossip.progress.own_steps - self._read_at_step) * self._replica.size / len(fragment)
         lateness = self._flight_steps / period if self._flight_steps > 2 and period > 0 else 0.0
         return 1.0 + overlapping + min(lateness, 1.0)

@@ -1,5 +1,6 @@
 """How much to send on one edge, in which codec, and how long to rest afterwards."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ FIRST_RATE = 1e6  # bytes a second, until the link has been measured
 FIRST_BYTES = 4096  # and a fragment is at most four times the largest that has crossed
 SMALLEST_FRAGMENT = 4096
 LARGEST_FRAGMENT = 1 << 21
-SHORTEST_CROSSING = 0.02  # below this, scheduling noise would pass for a slow link
+SHORTEST_CROSSING = 0.04  # below this, scheduling noise would pass for a slow link
 LONGEST_CROSSING = 1.0
 LOSSLESS_UP_TO = 1 << 16  # weights; for so few, coding costs more than sending
 LONGEST_REST = 1.0
@@ -55,12 +56,14 @@ class Pacer:
     def wish(self, steps_a_second: float, edges: int) -> tuple[str, int]:
         """The codec and the number of weights for the next exchange."""
         step_time = 1 / steps_a_second if steps_a_second else 0.0
-        rate = self._moved[0] / self._moved[1]
-        if self._policy.max_bandwidth:
-            rate = min(rate, self._policy.max_bandwidth / edges)
-        codec = self._policy.codec if self._policy.codec != "auto" else self._choose(rate, step_time, edges)
-        # Two halves cross in about one step: a later correction is worth less.
-        crossing = min(max(step_time / 2, self._latency, SHORTEST_CROSSING), LONGEST_CROSSING)
+        # The measured rate counts both halves of an exchange, and the cap only ours.
+        rate, cap = self._moved[0] / self._moved[1] / 2, self._policy.max_bandwidth or math.inf
+        codec = self._policy.codec
+        if codec == "auto":
+            codec = self._choose(min(rate, cap / edges), step_time, edges)
+        # A half crosses in about one step: a later correction is worth less, and a smaller one dearer.
+        crossing = min(max(step_time, 2 * self._latency, SHORTEST_CROSSING), LONGEST_CROSSING)
+        rate = min(rate, cap)
         weights = min(rate * crossing, self._most_bytes) / CODECS[codec].size(BLOCK, torch.float32) * BLOCK
         return codec, int(min(max(weights, SMALLEST_FRAGMENT), LARGEST_FRAGMENT))
 
@@ -73,7 +76,7 @@ class Pacer:
         )
         choices = AUTOMATIC[0 if self._model_size <= LOSSLESS_UP_TO else 1 :]
         fitting = (
-            name for name in choices if CODECS[name].size(self._model_size, torch.float32) <= rate * cycle / 2
+            name for name in choices if CODECS[name].size(self._model_size, torch.float32) <= rate * cycle
         )
         return next(fitting, choices[-1])
 

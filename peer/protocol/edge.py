@@ -85,7 +85,7 @@ class Edge:
                 return
             half, now = message[0], self._mesh.host.now()
             half.generation, half.number, half.last = self.generation, number, last
-            half.held = now - self._arrived_at
+            half.held, half.answers = now - self._arrived_at, number in self._inbox
             self._sent[number] = (message, now)
             self._send(Frame(half=half), message[1])
             self._advance()
@@ -100,7 +100,7 @@ class Edge:
             return  # a repeat
         self._inbox[half.number] = (half, payload)
         self._arrived_at = self._mesh.host.now()
-        if answered := self._sent.get(half.number - 1):
+        if answered := self._sent.get(half.number if half.answers else half.number - 1):
             (_, sent_payload), sent_at = answered
             self.mixer.observe(len(sent_payload) + len(payload), self._arrived_at - sent_at - half.held)
         self._advance()

@@ -34,7 +34,7 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(layers=2, width=64, heads=2, context=64, batch=8, lr=6e-3, steps=2000),
+    "tiny": Size(layers=2, width=64, heads=2, context=64, batch=8, lr=1e-2, steps=2000),
     "small": Size(layers=5, width=128, heads=4, context=128, batch=16, lr=2e-3, steps=4000),
     "medium": Size(layers=6, width=384, heads=6, context=256, batch=32, lr=1e-3, steps=5000),
     "large": Size(layers=14, width=768, heads=12, context=512, batch=16, lr=4e-4, steps=10_000),

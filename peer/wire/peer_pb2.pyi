@@ -339,7 +339,7 @@ class Greeting(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
 
 class Half(_message.Message):
-    __slots__ = ("generation", "number", "void", "last", "held", "rest", "count", "speed", "peak", "damping", "open_exchanges", "reference_check", "next_codec", "next_size")
+    __slots__ = ("generation", "number", "void", "last", "held", "rest", "count", "speed", "peak", "damping", "open_exchanges", "reference_check", "next_codec", "next_size", "answers")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VOID_FIELD_NUMBER: _ClassVar[int]
@@ -354,6 +354,7 @@ class Half(_message.Message):
     REFERENCE_CHECK_FIELD_NUMBER: _ClassVar[int]
     NEXT_CODEC_FIELD_NUMBER: _ClassVar[int]
     NEXT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
     generation: int
     number: int
     void: bool
@@ -368,7 +369,8 @@ class Half(_message.Message):
     reference_check: int
     next_codec: str
     next_size: int
-    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., void: bool = ..., last: bool = ..., held: _Optional[float] = ..., rest: _Optional[float] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., speed: _Optional[float] = ..., peak: _Optional[float] = ..., damping: _Optional[float] = ..., open_exchanges: _Optional[int] = ..., reference_check: _Optional[int] = ..., next_codec: _Optional[str] = ..., next_size: _Optional[int] = ...) -> None: ...
+    answers: bool
+    def __init__(self, generation: _Optional[int] = ..., number: _Optional[int] = ..., void: bool = ..., last: bool = ..., held: _Optional[float] = ..., rest: _Optional[float] = ..., count: _Optional[_Union[Count, _Mapping]] = ..., speed: _Optional[float] = ..., peak: _Optional[float] = ..., damping: _Optional[float] = ..., open_exchanges: _Optional[int] = ..., reference_check: _Optional[int] = ..., next_codec: _Optional[str] = ..., next_size: _Optional[int] = ..., answers: bool = ...) -> None: ...
 
 class EdgeGone(_message.Message):
     __slots__ = ("generation",)
