@@ -14,7 +14,6 @@ from torch import nn
 
 import peer
 from peer.lab.daemons import free_ports
-from peer.tensors.codecs import CODECS
 
 SECONDS = 5.0
 WIDTHS = (256, 2048)  # 0.4M and 25M weights
@@ -27,18 +26,6 @@ def timed(function: Callable[[], object], repeats: int = 1) -> float:
         return time.perf_counter() - started
 
     return statistics.median(once() for _ in range(repeats))
-
-
-def codecs() -> None:
-    values = torch.randn(1 << 20)
-    for name, codec in CODECS.items():
-
-        def round_trip(codec: Any = codec) -> None:
-            codec.decode(memoryview(b"".join(codec.encode(values, b""))), b"", values.dtype, values.device)
-
-        print(
-            f"{name}: {len(values) / timed(round_trip, 15) / 1e6:.0f}M weights a second, encoded and decoded"
-        )
 
 
 def train(place: int, settings: dict[str, Any], width: int) -> str:
@@ -82,7 +69,6 @@ def mix(place: int, settings: dict[str, Any], count: int) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    codecs()
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["peer.lab.inside"])
     for function, size in [*((train, width) for width in WIDTHS), (mix, 250), (mix, 25_000_000)]:

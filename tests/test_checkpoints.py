@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Adam
 
 import peer
+from peer.training.export import Model
 from peer.training.folder import FORMAT, LATEST, PREVIOUS, read_checkpoint
 from peer.training.state import State
 
@@ -183,6 +184,7 @@ def stored_model():
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_stored_state_folder_of_each_format_opens_whole(tmp_path, version):
     shutil.copytree(STORED / f"format-{version}", tmp_path / "s")
+    assert Model.stored(tmp_path / "s").tensors.keys() == stored_model()[0].state_dict().keys()
     (model, optimizer), notes = stored_model(), Notes()
     swarm = peer.join(model, optimizer, run="stored", state_dir=tmp_path / "s", extra_state={"notes": notes})
     swarm.leave()

@@ -1,6 +1,6 @@
 """The form of an algorithm whose rounds take in all peers at once, and give each the same bits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -34,9 +34,7 @@ class Outcome:
     common: Sequence[Tensor] | None  # its mean, if the versions differed
 
 
-class Common(Protocol):
-    def __call__(self) -> Sequence[Tensor]:
-        """Copies of the state that the offer's version names."""
+Common = Callable[[], Sequence[Tensor]]  # gives copies of the state that the offer's version names
 
 
 class Everyone(Protocol):
