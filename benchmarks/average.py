@@ -33,6 +33,7 @@ class Result:
     system: str
     megabytes: float
     peers: int
+    tensors: int
     seconds: list[float] = field(default_factory=list)  # Correct rounds only, without the warm-up.
     median: float | None = None
     wrong: int = 0
@@ -81,6 +82,7 @@ def start(python: str, result: Result) -> Iterator[list[Connection]]:
             "system": result.system,
             "peers": result.peers,
             "elements": round(result.megabytes * 1e6 / 4),
+            "tensors": result.tensors,
             "secret": secrets.token_hex(32),
             "folder": stack.enter_context(tempfile.TemporaryDirectory()),
             "timeout": TIMEOUT,
@@ -169,6 +171,7 @@ def main() -> int:
     parser.add_argument("--hivemind-python", metavar="PATH", help="the Python of a venv that has hivemind")
     parser.add_argument("--megabytes", type=float, nargs="+", default=[100], help="tensor sizes (100)")
     parser.add_argument("--peers", type=int, nargs="+", default=[2, 4], help="peer counts (2 4)")
+    parser.add_argument("--tensors", type=int, default=1, help="hand peer the data in this many parts (1)")
     parser.add_argument("--rounds", type=int, default=5, help="timed rounds after the warm-up (5)")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS, help="(all)")
     parser.add_argument("--json", action="store_true", help="end with one JSON object on a line of its own")
@@ -183,7 +186,10 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # Unwinds, so that the workers are ended.
 
     results = [
-        Result(system, size, n) for size in args.megabytes for n in args.peers for system in args.systems
+        Result(system, size, n, args.tensors)
+        for size in args.megabytes
+        for n in args.peers
+        for system in args.systems
     ]
     for result in results:
         measure(pythons[result.system], result, args.rounds)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import torch
 
-Job = SimpleNamespace  # system, rank, peers, elements, port, secret, folder, timeout
+Job = SimpleNamespace  # system, rank, peers, elements, tensors, port, secret, folder, timeout
 # A system joins its peers, then yields the call that averages `tensor` in place.
 Averaging = Iterator[Callable[[], object]]
 
@@ -36,7 +36,8 @@ def with_peer(job: Job, tensor: torch.Tensor, driver: Connection) -> Averaging:
         secret=job.secret,
     ) as node:
         node.wait_for(job.peers, timeout=job.timeout)
-        yield lambda: node.average(tensor)
+        parts = list(tensor.chunk(job.tensors))
+        yield lambda: node.average(parts)
 
 
 @contextmanager
