@@ -21,6 +21,7 @@ from peer.tasks.stepper import Stepper
 from peer.tasks.task import Task, mixed_seed
 
 WARM_UP_STEPS = 30
+CONSTANT_LR = 6e-3  # DDP's best for the race; the task's own is the peak of a long schedule
 AVERAGE_OVER = 20  # steps; the time constant of the running average of the weights
 SNAPSHOT_EVERY = 10
 MOST_DEBT = 5  # steps; so much time lost to a busy machine is made up by shorter pauses
@@ -44,7 +45,7 @@ def task_digest() -> str:
     """Changes with the model, the data or the loop, so that unlike runs are never compared."""
     task = text_task()
     first_loss = task.loss(next(iter(task.batches))).item()
-    recipe = (task.optimizer.defaults["lr"], task.clip, WARM_UP_STEPS, AVERAGE_OVER)
+    recipe = (CONSTANT_LR, task.clip, WARM_UP_STEPS, AVERAGE_OVER)
     return hashlib.sha256(f"{first_loss:.4f} {recipe}".encode()).hexdigest()[:8]
 
 
@@ -99,7 +100,7 @@ class Recorder:
 
 
 def work(job: Job, system: System) -> None:
-    task = text_task(job.rank, job.seed, job.lr)
+    task = text_task(job.rank, job.seed, job.lr or (None if job.scheduled else CONSTANT_LR))
     if job.life and task.generator:
         task.generator.manual_seed(mixed_seed(job.seed, job.rank, job.life))
     if not job.scheduled:
