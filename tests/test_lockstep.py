@@ -203,6 +203,23 @@ def test_real_peers_match_the_matrix_form_at_every_iteration(algorithm, settings
     assert np.abs(iterates - expected).max() < 1e-10
 
 
+def test_peers_that_start_together_all_take_every_step_however_late_a_link_comes_up():
+    settings = Settings(
+        run="test", algorithm="push-sum", topology="one-peer-exponential", steps=12, min_peers=5
+    )
+    for seed in range(20):
+        world = World(seed)
+        network = Network(world, 0.001, 0.05)
+        trainers = [
+            VirtualTrainer(network, f"p{at}", quadratic(5, at), settings, choose(settings)) for at in range(5)
+        ]
+        for trainer in trainers:
+            trainer.launch(["p0"], 0.001)
+            world.run(world.random.uniform(0, 0.1))
+        assert world.run_until(lambda swarm=trainers: all(trainer.result for trainer in swarm), 60)
+        assert [trainer.trainee.progress.own_steps for trainer in trainers] == [12] * 5, seed
+
+
 def solver(pipe, place, places, algorithm):
     task = quadratic(4, place)
     own = {"name": f"p{place}", "listen": places[place], "peers": places, "min_peers": 4, "topology": "ring"}

@@ -132,10 +132,10 @@ def _join(
             driver.wait(arrival.is_complete, arrival.describe)
         trainee.begun = True
         driver.publish(role=TRAINING)
-        if driver.stepping and trainee.newcomer:
-            # Peers that start together take their first round together.
+        if driver.stepping:
+            overlay = engine.stack.overlay
             driver.wait(
-                lambda: not trainee.census.joining, lambda: f"{listing(trainee.census.joining)} to start"
+                lambda: not trainee.awaited(overlay.complete), lambda: trainee.awaited(overlay.complete) or ""
             )
         driver.training = True
         engine.transport.exporter = trainee.export

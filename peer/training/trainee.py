@@ -21,7 +21,7 @@ from peer.protocol.partners import Adoption, Partners
 from peer.protocol.stack import Stack
 from peer.tensors.raw import digest, peak, real
 from peer.tensors.replica import Replica
-from peer.text import log
+from peer.text import listing, log
 from peer.training import moments
 from peer.training.state import MALFORMED, State
 from peer.wire.peer_pb2 import Count, Summary
@@ -227,6 +227,14 @@ class Trainee:
         if census.under_way:
             return census.kin_under_way or self.progress.total > 0
         return census.one_origin and all_linked and self.partners.all_open
+
+    def awaited(self, all_linked: bool) -> str | None:
+        """What keeps a run's first peers from their first step. One that stepped would leave others late."""
+        if not self.newcomer:
+            return None
+        if self.census.joining:
+            return f"{listing(self.census.joining)} to start"
+        return None if all_linked and self.partners.settled else "its neighbours to answer"
 
     def position(self) -> Summary:
         progress = self.progress

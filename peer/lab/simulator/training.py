@@ -84,7 +84,7 @@ class VirtualTrainer(VirtualPeer):
         )
         trainee.begun = True
         membership.publish(role=TRAINING)
-        await self._until(lambda: not (trainee.newcomer and census.joining))
+        await self._until(lambda: not trainee.awaited(self.stack.overlay.complete))
         stepper = Stepper(self.task)
         for batch in self._batches():
             await self._sleep(step_time * self.host.random.uniform(0.95, 1.05))
