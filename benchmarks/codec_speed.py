@@ -12,6 +12,7 @@ from peer.algorithms.pacing import Policy
 from peer.algorithms.progress import Progress
 from peer.tensors.codecs import CODECS, Cast
 from peer.tensors.fusing import Fuser
+from peer.tensors.heading import Heading
 from peer.tensors.manifest import Manifest
 from peer.tensors.replica import Replica
 
@@ -44,8 +45,10 @@ class End:
         model = nn.ParameterList([torch.ones(weights // tensors, device=device) for _ in range(tensors)])
         for weight in model:
             weight.data.add_(torch.randn_like(weight), alpha=0.1)
-        self.replica = Replica(Manifest(model, torch.optim.SGD(model.parameters())))
-        gossip = Gossip(self.replica, Progress(time.monotonic), Policy(name), time.thread_time)
+        optimizer = torch.optim.SGD(model.parameters())
+        self.replica = Replica(Manifest(model, optimizer))
+        heading = Heading(self.replica, optimizer, self.replica.manifest.weights)
+        gossip = Gossip(self.replica, heading, Progress(time.monotonic), Policy(name), time.thread_time)
         gossip.fuser, gossip.progress.own_steps = fuser, 100
         self.edge = gossip.open("other", b"", lambda: 0.0)
 

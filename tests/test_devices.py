@@ -16,6 +16,7 @@ from peer.tensors import compiling, kernels, waiting
 from peer.tensors.codecs import BLOCK, CODECS
 from peer.tensors.fusing import KERNELS, Fuser
 from peer.tensors.lanes import StreamLane
+from peer.tensors.heading import Heading
 from peer.tensors.manifest import Manifest
 from peer.tensors.replica import Replica
 
@@ -33,8 +34,10 @@ class End:
         self.model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(8, 8).bfloat16()).to(
             device
         )
-        self.replica = Replica(Manifest(self.model, torch.optim.SGD(self.model.parameters())), spare_memory)
-        self.gossip = Gossip(self.replica, Progress(time.monotonic), Policy(codec), time.thread_time)
+        optimizer = torch.optim.SGD(self.model.parameters())
+        self.replica = Replica(Manifest(self.model, optimizer), spare_memory)
+        heading = Heading(self.replica, optimizer, self.replica.manifest.weights)
+        self.gossip = Gossip(self.replica, heading, Progress(time.monotonic), Policy(codec), time.thread_time)
         self.gossip.fuser = None
         self.edge = self.gossip.open("other", b"", lambda: 0.0)
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from peer import limits
-from peer.algorithms.pacing import LARGEST_FRAGMENT, LOSSLESS_UP_TO, Pacer, Policy
+from peer.algorithms.pacing import LARGEST_FRAGMENT, LOSSLESS_UP_TO, Pacer, Policy, Ratio
 from peer.algorithms.progress import Progress
 from peer.protocol.edge import Message, Settled
 from peer.protocol.lineage import absurd, far_apart
@@ -26,13 +26,14 @@ from peer.tensors.codecs import BLOCK, CODECS
 from peer.tensors.devices import HOST, pieces
 from peer.tensors.exchanging import Exchange, Fragment
 from peer.tensors.fusing import fuser_for
+from peer.tensors.heading import Heading
 from peer.tensors.raw import from_bytes, peak, to_bytes
 from peer.tensors.reference import Reference
 from peer.tensors.replica import Replica
 from peer.wire.peer_pb2 import Half
 
 SEEDING_CODEC = "int8"  # the coarsest that may send whole weights, as it must against a reference of zeros
-PARTIAL_CODECS = ("int1", "topk")  # these carry only part of a difference, so their overlaps overshoot less
+PARTIAL_CODECS = ("int1", "topk")
 CHECK_EVERY = 8  # exchanges between two comparisons of the references, on average
 PLACE_EVERY = 16  # exchanges between two looks at the device's memory
 FULL_SIZE_AFTER = 2  # steps; by then the trainer has its moments and has held its activations beside them
@@ -50,9 +51,15 @@ class Gossip:
     """What one peer's edges share."""
 
     def __init__(
-        self, replica: Replica, progress: Progress, policy: Policy, work_clock: Callable[[], float]
+        self,
+        replica: Replica,
+        heading: Heading,
+        progress: Progress,
+        policy: Policy,
+        work_clock: Callable[[], float],
     ) -> None:
         self.replica = replica
+        self.heading = heading
         self.progress = progress
         self.policy = policy
         self.work_clock = work_clock
@@ -66,6 +73,8 @@ class Gossip:
         self.edges: set[GossipEdge] = set()  # two threads change it, so iterate over a copy
         self.last_share = 1.0  # of the model, in the latest fragment
         self.start: Start | None = None
+        self.period = Ratio(0.95)  # steps between two exchanges of one weight, over all edges
+        self._mixed_at_step = 0
         self._steps_spent = 0.0
         self._claimed = self._paid_for = 0  # turns, and the halves that have used them
 
@@ -87,6 +96,12 @@ class Gossip:
         edge = GossipEdge(self, name, seed, Pacer(self.policy, self.replica.size, round_trip))
         self.edges.add(edge)
         return edge
+
+    def note_mixed(self, weights: int) -> None:
+        steps, share = self.progress.own_steps, weights / self.replica.size
+        # One long silence says nothing of the pace that follows it.
+        self.period.add(min(steps - self._mixed_at_step, 2 + 4 * share * self.period.value), share)
+        self._mixed_at_step = steps
 
     def has_turn(self) -> bool:
         return self.progress.own_steps - self._steps_spent >= self._steps_per_turn()
@@ -132,6 +147,7 @@ class GossipEdge:
         self._released = False
         self._read_at_step = 0
         self._flight_steps = 0
+        self._flight = Ratio(0.9)
         self._cost = 0.0
 
     def observe(self, size: int, seconds: float) -> None:
@@ -199,6 +215,8 @@ class GossipEdge:
         gossip.progress.mix(own.count, other.count, 0.5 / (1 + max(own.open_exchanges, other.open_exchanges)))
         self._pacer.worked(len(fragment), 2 * len(mine[1]), self._cost + cost)
         self._flight_steps = gossip.progress.own_steps - self._read_at_step
+        self._flight.add(self._flight_steps, 1)
+        gossip.note_mixed(len(fragment))
         self._cursor = fragment.stop % self._replica.size
         self._unseeded -= len(fragment) if self._uses_reference else 0
         self._plan(own, other)
@@ -211,7 +229,8 @@ class GossipEdge:
         start, stop = self._statistics_range(fragment)
         statistics = self._replica.read(start, stop) if start < stop else None
         exchange = self._exchange(fragment, number)
-        largest, parts = exchange.offer()
+        lead = self._lead(fragment)
+        largest, parts = exchange.offer(lambda x, low: self._gossip.heading.carry(x, low, lead))
         half.peak = max(half.peak, largest)
         if statistics is not None:
             half.peak = half.peak if math.isfinite(peak(statistics)) else math.inf
@@ -263,11 +282,18 @@ class GossipEdge:
         self._fragment = Fragment(self._cursor, self._cursor + (left if left < 1.5 * size else size), codec)
         self._gossip.last_share = len(self._fragment) / replica.size
 
+    def _lead(self, fragment: Fragment) -> float:
+        """The steps until the middle of the time for which this fragment's correction will stand."""
+        gossip = self._gossip
+        if gossip.progress.paused:
+            return 0.0
+        return 1 + self._flight.value + gossip.period.value / 2 / _reach(fragment)
+
     def _damping(self, fragment: Fragment, others: list[Fragment]) -> float:
         """By how much to shrink a correction that will share its fragment with others, or land late."""
         shared = (min(other.stop, fragment.stop) - max(other.start, fragment.start) for other in others)
         overlapping = sum(max(count, 0) for count in shared) / len(fragment)
-        overlapping *= 0.5 if fragment.codec in PARTIAL_CODECS else 1.0
+        overlapping *= _reach(fragment)
         period = (self._gossip.progress.own_steps - self._read_at_step) * self._replica.size / len(fragment)
         lateness = self._flight_steps / period if self._flight_steps > 2 and period > 0 else 0.0
         return 1.0 + overlapping + min(lateness, 1.0)
@@ -289,6 +315,11 @@ class GossipEdge:
 
     def _exchange_seed(self, number: int) -> bytes:
         return self._seed + number.to_bytes(8, "big")
+
+
+def _reach(fragment: Fragment) -> float:
+    """Roughly the share of a difference that one exchange carries."""
+    return 0.5 if fragment.codec in PARTIAL_CODECS else 1.0
 
 
 def _well_formed(half: Half) -> bool:

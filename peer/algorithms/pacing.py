@@ -13,7 +13,9 @@ WIRE_SECONDS_PER_BYTE = 3e-9  # processor time for TLS and copies, which the cod
 FIRST_RATE = 1e6  # bytes a second, until the link has been measured
 FIRST_BYTES = 4096  # and a fragment is at most four times the largest that has crossed
 SMALLEST_FRAGMENT = 4096
+LARGE_FRAGMENT = 1 << 18
 LARGEST_FRAGMENT = 1 << 21
+CROSSING = 0.5  # steps
 SHORTEST_CROSSING = 0.04  # below this, scheduling noise would pass for a slow link
 LONGEST_CROSSING = 1.0
 LOSSLESS_UP_TO = 1 << 16  # weights; for so few, coding costs more than sending
@@ -27,14 +29,30 @@ class Policy:
     max_bandwidth: float | None = None
 
 
+class Ratio:
+    """Of two sums whose older terms fade."""
+
+    def __init__(self, memory: float, above: float = 0.0, below: float = 0.0) -> None:
+        self._memory = memory
+        self._sums = (above, below)
+
+    @property
+    def value(self) -> float:
+        above, below = self._sums
+        return above / below if below else 0.0
+
+    def add(self, above: float, below: float) -> None:
+        self._sums = (self._memory * self._sums[0] + above, self._memory * self._sums[1] + below)
+
+
 class Pacer:
     def __init__(self, policy: Policy, model_size: int, round_trip: Callable[[], float]) -> None:
         self._policy = policy
         self._model_size = model_size
         self._round_trip = round_trip
         self._latency = 0.0
-        self._moved = (FIRST_RATE * 0.01, 0.01)  # bytes and seconds, fading
-        self._worked = (0.0, 0.0)  # seconds and weights, fading
+        self._moved = Ratio(0.7, FIRST_RATE * 0.01, 0.01)  # bytes a second
+        self._worked = Ratio(0.7)  # seconds a weight
         self._last_cost = 0.0
         self._most_bytes = float(FIRST_BYTES)
 
@@ -42,13 +60,13 @@ class Pacer:
         self._latency = self._round_trip()
         if size:
             self._most_bytes = max(self._most_bytes, 2.0 * size)  # `size` is of two halves
-            self._moved = _fade(self._moved, size, max(seconds - self._latency, seconds / 20, 1e-4))
+            self._moved.add(size, max(seconds - self._latency, seconds / 20, 1e-4))
 
     def worked(self, weights: int, size: int, seconds: float) -> None:
         cost = seconds + size * WIRE_SECONDS_PER_BYTE
         # Warm-up and page faults can make one exchange look far dearer than the next will be.
         self._last_cost = min(cost, 2 * self._last_cost + 1e-4)
-        self._worked = _fade(self._worked, self._last_cost, weights)
+        self._worked.add(self._last_cost, weights)
 
     def rest(self, edges: int) -> float:
         return min(self._last_cost * edges / COMPUTE_SHARE, LONGEST_REST * edges)
@@ -57,29 +75,30 @@ class Pacer:
         """The codec and the number of weights for the next exchange."""
         step_time = 1 / steps_a_second if steps_a_second else 0.0
         # The measured rate counts both halves of an exchange, and the cap only ours.
-        rate, cap = self._moved[0] / self._moved[1] / 2, self._policy.max_bandwidth or math.inf
+        rate, cap = self._moved.value / 2, self._policy.max_bandwidth or math.inf
+        # An exchange ends well within a step: a later correction is worth less, and a smaller one dearer.
+        crossing = min(max(step_time * CROSSING, 2 * self._latency, SHORTEST_CROSSING), LONGEST_CROSSING)
+        size = min(min(rate, cap) * crossing, self._most_bytes)
         codec = self._policy.codec
         if codec == "auto":
-            codec = self._choose(min(rate, cap / edges), step_time, edges)
-        # A half crosses in about one step: a later correction is worth less, and a smaller one dearer.
-        crossing = min(max(step_time, 2 * self._latency, SHORTEST_CROSSING), LONGEST_CROSSING)
-        rate = min(rate, cap)
-        weights = min(rate * crossing, self._most_bytes) / CODECS[codec].size(BLOCK, torch.float32) * BLOCK
-        return codec, int(min(max(weights, SMALLEST_FRAGMENT), LARGEST_FRAGMENT))
+            codec = self._choose(min(rate, cap / edges), size, step_time, edges)
+        return codec, _weights_in(size, codec)
 
-    def _choose(self, rate: float, step_time: float, edges: int) -> str:
+    def _choose(self, rate: float, size: float, step_time: float, edges: int) -> str:
         """The most precise codec with which the link is not what holds the exchanges back."""
-        seconds, weights = self._worked
-        compute = seconds / weights * self._model_size / COMPUTE_SHARE if weights else 0.0
-        cycle = max(
-            edges * max(step_time * self._policy.local_steps, compute), self._latency, SHORTEST_CROSSING
-        )
+        cycle = max(edges * step_time * self._policy.local_steps, self._latency, SHORTEST_CROSSING)
+        computing = edges * self._worked.value * self._model_size / COMPUTE_SHARE
+
+        def fits(codec: str) -> bool:
+            # Small fragments are dear for their fixed cost, and a coarser codec would make them larger.
+            large = _weights_in(size, codec) >= min(self._model_size, LARGE_FRAGMENT)
+            seconds = max(cycle, computing) if large else cycle
+            return CODECS[codec].size(self._model_size, torch.float32) <= rate * seconds
+
         choices = AUTOMATIC[0 if self._model_size <= LOSSLESS_UP_TO else 1 :]
-        fitting = (
-            name for name in choices if CODECS[name].size(self._model_size, torch.float32) <= rate * cycle
-        )
-        return next(fitting, choices[-1])
+        return next(filter(fits, choices), choices[-1])
 
 
-def _fade(sums: tuple[float, float], first: float, second: float) -> tuple[float, float]:
-    return 0.7 * sums[0] + first, 0.7 * sums[1] + second
+def _weights_in(size: float, codec: str) -> int:
+    weights = size / CODECS[codec].size(BLOCK, torch.float32) * BLOCK
+    return int(min(max(weights, SMALLEST_FRAGMENT), LARGEST_FRAGMENT))

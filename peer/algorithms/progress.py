@@ -5,6 +5,7 @@ from collections.abc import Callable
 from peer.wire.peer_pb2 import Count
 
 SPEED_WINDOW = 0.5  # seconds
+PAUSE = 4  # steps' worth of time without one
 PACE_MEMORY = 50  # steps
 LARGEST_SCALE = 8.0  # beyond this a single step does more harm than the data's share is worth
 
@@ -21,7 +22,8 @@ class Progress:
         self._mixed = [0.0, 0.0]
         self._step_before = 0.0
         self._paced_steps = 0
-        self._window = (clock(), 0)
+        self._stepped_at = clock()
+        self._window = (self._stepped_at, 0)
 
     @property
     def step(self) -> float:
@@ -30,6 +32,10 @@ class Progress:
     @property
     def total(self) -> float:
         return self._stepped[1] + self._mixed[1]
+
+    @property
+    def paused(self) -> bool:
+        return (self._clock() - self._stepped_at) * self.speed > PAUSE
 
     def count(self) -> Count:
         return Count(step=self.step, total=self.total)
@@ -48,7 +54,7 @@ class Progress:
             # A pause, as for an evaluation, is not slowness to be made up for later.
             gained = min(gained, PACE_MEMORY * max(self.pace, 1.0))
             self.pace += (gained - self.pace) / min(self._paced_steps + 10, PACE_MEMORY)
-        now = self._clock()
+        now = self._stepped_at = self._clock()
         since, steps_then = self._window
         if self.own_steps == 1:
             self._window = (now, 1)

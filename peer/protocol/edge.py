@@ -112,7 +112,7 @@ class Edge:
         if number not in self._sent:
             self.offer()
             return
-        mine, theirs = self._sent[number][0], self._inbox[number]
+        (mine, sent_at), theirs = self._sent[number], self._inbox[number]
 
         def settled(how: Settled) -> None:
             self._working = False
@@ -120,7 +120,7 @@ class Edge:
             del self._inbox[number]
             self._sent.pop(number - 1, None)
             self.active_at = self._mesh.host.now()
-            self.rests_until = self.active_at + max(mine[0].rest, theirs[0].rest)
+            self.rests_until = sent_at + max(mine[0].rest, theirs[0].rest)
             if self.over:
                 return
             # Ending on a void exchange proves that both ends settled the one before it.

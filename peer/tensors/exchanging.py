@@ -56,11 +56,15 @@ class Exchange:
         if self._fuser and self._fuser.wants(fragment.codec) and replica.room.has(COMPILER_MEMORY):
             self._fuser.prepare(fragment.codec)
 
-    def offer(self) -> tuple[float, list[memoryview]]:
-        """The largest weight in the fragment, infinite if any is not finite, and our message."""
+    def offer(self, forecast: Callable[[Tensor, int], None]) -> tuple[float, list[memoryview]]:
+        """The largest weight in the fragment, infinite if any is not finite, and our message.
+
+        `forecast` may move each piece before it is encoded; it is told where the piece starts.
+        """
         largest, packs = 0.0, []
         for low, high in self._spans:
             x = self._replica.read(low, high)
+            forecast(x, low)
             least, greatest, *packed = to_host(*self._run(kernels.offer, self._reference_at(low, high), x))
             largest = max(largest, magnitude(least.item(), greatest.item()))
             packs.append(packed)

@@ -92,6 +92,14 @@ class Replica:
                 values[low - start : low - start + extra.shape[0]].add_(to_device(extra, self.device))
         return values
 
+    def tensors_within(self, start: int, stop: int) -> list[tuple[str, int, int, int]]:
+        """Each tensor that a range touches: its name, which of its values, and where in the range they are."""
+        with self.lock:
+            return [
+                (slot.name, low - slot.start, high - slot.start, low - start)
+                for slot, low, high in self._overlaps(start, stop)
+            ]
+
     def correct(self, start: int, delta: Tensor, weight: float) -> None:
         if count := delta.shape[0]:
             with self.lock, self.lane.using(start, start + count):
@@ -198,8 +206,7 @@ class Replica:
         """Some of a tensor's values, flat and on the replica's device: a view, if the slot is plain."""
         if slot.plain:
             return slot.values if last - first == slot.stop - slot.start else slot.values[first:last]
-        rows, skip = _rows(slot.values, first, last)
-        return to_device(rows.reshape(-1)[skip : skip + last - first], self.device)
+        return to_device(stretch(slot.values, first, last), self.device)
 
     def _remainder(self, slot: _Slot) -> Tensor:
         if slot.remainder is None:
@@ -235,6 +242,12 @@ def _constant(tensor: Tensor) -> Callable[[], Tensor]:
 
 def _is_variance(name: str) -> bool:
     return name.endswith("running_var")
+
+
+def stretch(tensor: Tensor, first: int, last: int) -> Tensor:
+    """A range of a tensor's values in row-major order, whatever its strides."""
+    rows, skip = _rows(tensor, first, last)
+    return rows if tensor.is_contiguous() else rows.reshape(-1)[skip : skip + last - first]
 
 
 def _rows(tensor: Tensor, first: int, last: int) -> tuple[Tensor, int]:

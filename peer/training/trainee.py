@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 
 from peer import limits
@@ -19,6 +20,7 @@ from peer.protocol.census import Census
 from peer.protocol.lineage import Reason, absurd
 from peer.protocol.partners import Adoption, Partners
 from peer.protocol.stack import Stack
+from peer.tensors.heading import Heading
 from peer.tensors.raw import digest, peak, real
 from peer.tensors.replica import Replica
 from peer.text import listing, log
@@ -40,12 +42,15 @@ class Trainee:
         work_clock: Callable[[], float],
         settings: Mapping[str, str],
         algorithm: Algorithm | None = None,
+        optimized: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.manifest = manifest = replica.manifest
         self.algorithm = algorithm  # none for gossip
         self.replica = replica
         self.progress = Progress(clock)
-        self.gossip = Gossip(self.replica, self.progress, policy, work_clock)
+        self._optimized = optimized or manifest.weights  # the tensors that the optimizer knows
+        heading = Heading(replica, optimizer, self._optimized)
+        self.gossip = Gossip(replica, heading, self.progress, policy, work_clock)
         self.gossip.on_mixed = self.note_exchange
         # Peers that begin from the same weights share an origin, and need no transfer.
         self.origin = digest(manifest.shared().values())
@@ -60,7 +65,6 @@ class Trainee:
         self.shared_seconds = 0.0  # how much of that had been trained at the last exchange
         self.differences: list[str] = []  # from the settings of states that were loaded; to be logged
         self.optimizer = optimizer
-        self._optimized = manifest.weights  # the tensors that the optimizer knows
         self._scale = moments.UpdateScale(optimizer)
         self._settings = {
             **settings,
@@ -87,6 +91,7 @@ class Trainee:
         with self.replica.lock:
             self.in_step = True
         self._scale.apply(scale)
+        self.gossip.heading.note_rates()
 
     def end_step(self) -> bool:
         """Close a step, even one that raised. False if none was open."""

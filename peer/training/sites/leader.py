@@ -88,9 +88,8 @@ class SiteTrainee(Trainee):
     replica: SiteReplica
 
     def __init__(self, shards: Shards, *arguments: Any) -> None:
-        super().__init__(SiteReplica(shards), *arguments)
+        super().__init__(SiteReplica(shards), *arguments, optimized=shards.own.weights)  # type: ignore[misc]
         self._shards = shards
-        self._optimized = shards.own.weights
 
     @property
     def readable(self) -> bool:
