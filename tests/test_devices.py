@@ -15,8 +15,8 @@ from peer.protocol.edge import Settled
 from peer.tensors import compiling, kernels, waiting
 from peer.tensors.codecs import BLOCK, CODECS
 from peer.tensors.fusing import KERNELS, Fuser
-from peer.tensors.lanes import StreamLane
 from peer.tensors.heading import Heading
+from peer.tensors.lanes import StreamLane
 from peer.tensors.manifest import Manifest
 from peer.tensors.replica import Replica
 

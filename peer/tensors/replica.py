@@ -93,7 +93,7 @@ class Replica:
         return values
 
     def tensors_within(self, start: int, stop: int) -> list[tuple[str, int, int, int]]:
-        """Each tensor that a range touches: its name, which of its values, and where in the range they are."""
+        """Each tensor that a range touches: its name, which of its values, and where they are in it."""
         with self.lock:
             return [
                 (slot.name, low - slot.start, high - slot.start, low - start)
