@@ -12,7 +12,7 @@ from benchmarks.race.table import Result, describe, report
 from benchmarks.race.timing import Timer, courses
 from benchmarks.race.worker import task_digest
 
-SYSTEMS = ["peer", "peer:algorithm=diloco", "diloco", "hivemind", "torchft", "ddp", "alone"]
+SYSTEMS = ["peer", "streaming", "diloco", "hivemind", "torchft", "ddp", "alone"]
 NO_RESTARTS = ("ddp", "diloco")  # a lost peer ends their run
 
 

@@ -16,7 +16,20 @@ from benchmarks.race.heat import Entrant, Stadium
 
 LOCAL_LR = 3e-3  # the task's own rate suits DDP, and is too high for long stretches without averaging
 ENTRANTS = {
-    "peer": Entrant("ours"),
+    "peer": Entrant("ours", lr=4.5e-3),
+    "streaming": Entrant(
+        "ours",
+        {
+            "algorithm": "diloco",
+            "local_steps": 40,
+            "fragments": 8,
+            "overlap": 3,
+            "codec": "int4",
+            "outer_lr": 1.0,
+            "outer_momentum": 0.5,
+        },
+        LOCAL_LR,
+    ),
     "ddp": Entrant("ddp"),
     "alone": Entrant("alone", lr=LOCAL_LR, peers=1),
     "diloco": Entrant("diloco", {"local_steps": 100, "outer_lr": 1.0, "outer_momentum": 0.5}, LOCAL_LR),

@@ -72,6 +72,7 @@ class Gossip:
         self.sound_peak = 0.0  # the largest weight when they were last known to be sound
         self.edges: set[GossipEdge] = set()  # two threads change it, so iterate over a copy
         self.last_share = 1.0  # of the model, in the latest fragment
+        self.link_rate = 0.0  # bytes a second on the best edge; it outlasts the edges
         self.start: Start | None = None
         self.period = Ratio(0.95)  # steps between two exchanges of one weight, over all edges
         self._mixed_at_step = 0
@@ -150,8 +151,14 @@ class GossipEdge:
         self._flight = Ratio(0.9)
         self._cost = 0.0
 
+    @property
+    def rate(self) -> float:
+        return self._pacer.rate
+
     def observe(self, size: int, seconds: float) -> None:
         self._pacer.crossed(size, seconds)
+        if size:
+            self._gossip.link_rate = max(edge.rate for edge in {self, *self._gossip.edges.copy()})
 
     def release(self) -> None:
         self._reference, self._start, self._released, self.in_flight = None, None, True, None

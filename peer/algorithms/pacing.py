@@ -51,14 +51,21 @@ class Pacer:
         self._model_size = model_size
         self._round_trip = round_trip
         self._latency = 0.0
+        self._measured = False
         self._moved = Ratio(0.7, FIRST_RATE * 0.01, 0.01)  # bytes a second
         self._worked = Ratio(0.7)  # seconds a weight
         self._last_cost = 0.0
         self._most_bytes = float(FIRST_BYTES)
 
+    @property
+    def rate(self) -> float:
+        """Bytes a second; 0 until the link has been measured."""
+        return min(self._moved.value, self._policy.max_bandwidth or math.inf) if self._measured else 0.0
+
     def crossed(self, size: int, seconds: float) -> None:
         self._latency = self._round_trip()
         if size:
+            self._measured = True
             self._most_bytes = max(self._most_bytes, 2.0 * size)  # `size` is of two halves
             self._moved.add(size, max(seconds - self._latency, seconds / 20, 1e-4))
 

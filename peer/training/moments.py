@@ -16,6 +16,15 @@ def kind(optimizer: Optimizer) -> str:
     return " ".join([type(optimizer).__name__, *switches])
 
 
+def per_weight(optimizer: Optimizer) -> int:
+    """How many tensors the optimizer keeps for a weight. No step may be open."""
+    kept = optimizer.state.values()
+    return max(
+        (sum(isinstance(value, Tensor) and value.dim() > 0 for value in own.values()) for own in kept),
+        default=0,
+    )
+
+
 def hyperparameters(optimizer: Optimizer) -> dict[str, str]:
     groups = optimizer.param_groups
     return {

@@ -24,12 +24,13 @@ from peer.tensors.heading import Heading
 from peer.tensors.raw import digest, peak, real
 from peer.tensors.replica import Replica
 from peer.text import listing, log
-from peer.training import moments
+from peer.training import abridging, moments
 from peer.training.state import MALFORMED, State
 from peer.wire.peer_pb2 import Count, Summary
 
 STATE_PER_WEIGHT = 256  # model-sized tensors in the hungriest optimizer: L-BFGS keeps 200
 MOST_PARTNERS_REMEMBERED = 256
+SLOW_SECONDS, SLOW_STEPS = 5.0, 50  # a state that would take longer than both to send is abridged
 
 
 class Trainee:
@@ -155,6 +156,7 @@ class Trainee:
         (adoption, then), self.offer = self.offer, None
         try:
             state = State.unpack(adoption.state)
+            abridging.fill_out(state, self.manifest.weights)
             self._check(state, beside=adoption.summary.peak)
             if not before(adoption, self._seconds_at_stake(adoption)):
                 return None
@@ -172,7 +174,9 @@ class Trainee:
         finally:
             self._host.soon(then)
 
-    def capture(self, extra: Mapping[str, object] = {}, model_only: bool = False) -> memoryview:
+    def capture(
+        self, extra: Mapping[str, object] = {}, model_only: bool = False, abridged: bool = False
+    ) -> memoryview:
         """A copy of the whole state. No step may be open."""
         with self.replica.lock:
             self.refresh()
@@ -180,7 +184,9 @@ class Trainee:
             state = State({f"model/{name}": real(tensor) for name, tensor in shared.items()})
             state.facts.update(origin=self.origin.hex(), step=self.progress.step, total=self.progress.total)
             state.facts.update(settings=self._settings, names=self.manifest.names)
-            if not model_only:
+            if abridged:
+                abridging.abridge(state, self.manifest.weights, self._export_moments())
+            elif not model_only:
                 state.put("optimizer", self._export_moments())
                 state.put("algorithm", self.algorithm.state_dict() if self.algorithm else {})
             for key, value in extra.items():
@@ -263,11 +269,19 @@ class Trainee:
             # Joiners that overlap share one copy, so a donor never holds two.
             array = self._snapshot()
             if array is None and self.offer is None and self.readable and self.is_sound():
-                array = self.capture().obj
+                array = self.capture(abridged=self._is_too_slow_to_send()).obj
                 self._snapshot = weakref.ref(array)
             self._host.soon(lambda: then(None if array is None else memoryview(array)))
 
         self._between_steps(take)
+
+    def _is_too_slow_to_send(self) -> bool:
+        """Only gossip can take in a peer whose state is a little off, and only it measures the links."""
+        rate = self.gossip.link_rate
+        if self.algorithm or not rate or self.progress.paused:
+            return False
+        seconds = (1 + moments.per_weight(self.optimizer)) * self.replica.size * 4 / rate
+        return seconds > SLOW_SECONDS and seconds * self.progress.speed > SLOW_STEPS
 
     def export(self, then: Callable[[Iterator[memoryview] | str], None]) -> None:
         """Call back with the model as packed states, or with the reason why not."""
