@@ -6,12 +6,24 @@ import secrets
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks.race.job import address
 from benchmarks.race.network import Link, network
 
 LINK = Link(bits_a_second=100e6, round_trip=0.1)
 MEGABYTES = 100
+GREETING_BYTES = 14_000  # two TLS handshakes and the summaries; less than TCP's first flight of the state
+
+
+def when_asked(rank: int) -> float:
+    """When the joiner asked for the state: a round trip before more came in than greetings account for."""
+    counter, deadline = Path("/sys/class/net/eth0/statistics/rx_bytes"), time.monotonic() + 60
+    enough = int(counter.read_text()) + GREETING_BYTES
+    while rank and int(counter.read_text()) < enough and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return time.monotonic() - LINK.round_trip
 
 
 def work(rank: int) -> None:
@@ -34,9 +46,10 @@ def work(rank: int) -> None:
     model = torch.nn.ParameterList([tensor.fill_(rank)])
     optimizer = torch.optim.SGD(model.parameters())
     time.sleep(2 * rank)  # the donor is under way first
-    began = time.monotonic()
+    began, asked = time.monotonic(), ThreadPoolExecutor().submit(when_asked, rank)
     with peer.join(model, optimizer, run="join", **settings) as swarm:
-        seconds["join"] = time.monotonic() - began
+        seconds["state transfer"] = time.monotonic() - asked.result()
+        seconds["whole join"] = time.monotonic() - began
         assert not model[0].any()
         while not rank and not any(member["role"] == "done" for member in swarm.status()["members"]):
             time.sleep(0.1)

@@ -19,7 +19,7 @@ from peer.training.choosing import choose
 from peer.training.joining import make_trainee
 from peer.training.state import State
 
-SETTINGS = Settings(run="test", steps=100_000)
+SETTINGS = Settings(run="test", steps=100_000, min_peers=2)
 
 
 def trained(make_optimizer, steps=5, layout=torch.contiguous_format):

@@ -28,6 +28,8 @@ def main() -> int:
     with open_stadium(parser, args) as stadium:
         for system in ["ddp", *args.systems]:
             entrant = parse_entrant(system)
+            if entrant.system == "ours" and ",lr=" not in system.replace(":", ","):
+                entrant = replace(entrant, lr=None)  # the task's own, which is made for its schedule
             if system == "ddp":
                 ddp_loss, ddp_bytes, _ = loss, sent, steps = measure(stadium, entrant, unpadded, args.seed)
             else:
