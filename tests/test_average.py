@@ -177,6 +177,8 @@ def test_rounds_and_aborted_transfers_leak_nothing(nodes):
         for _ in range(aborts):
             with pytest.raises(peer.PeerTimeoutError):
                 swarm[0].average(large, timeout=0.002)
+        # Of the same shape, since a call can meet the last abort before the news that it was taken back.
+        together(lambda node: node.average(large.clone(), timeout=30), swarm)
         together(lambda node: [node.average(torch.ones(100), timeout=30) for _ in range(rounds)], swarm)
         gc.collect()
         return process.memory_info().rss, process.num_fds(), threading.active_count(), len(gc.get_objects())
