@@ -1,5 +1,6 @@
 """A torch.distributed job as one peer, on gloo."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -160,6 +161,29 @@ def refused(pipe, kind, rank, meeting):
 
 def test_an_error_on_rank_0_is_raised_on_every_rank(spawn):
     assert all("unknown algorithm" in rank.receive() for rank in launch(spawn, refused, "ddp"))
+
+
+def gloo_threads_around_a_run(pipe, kind, rank, meeting):
+    def count():
+        with contextlib.suppress(OSError):  # a thread ended while it was being read
+            return sum("gloo_run" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+    model = wrap(kind, rank, meeting, seed=0)
+    optimizer = torch.optim.SGD(model.parameters())
+    eventually(lambda: count() == 2)  # a group has two workers
+    with peer.join(model, optimizer, run="test", steps=3) as swarm:
+        eventually(lambda: count() == 4)
+        while not swarm.done:
+            step(model, optimizer, rank)
+    eventually(lambda: count() == 2)
+    with pytest.raises(peer.PeerError) as error:
+        swarm.average(1.0)
+    pipe.send(str(error.value))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_a_site_leaves_no_thread_that_could_abort_the_exit(spawn):
+    assert all("has left" in rank.receive() for rank in launch(spawn, gloo_threads_around_a_run, "ddp"))
 
 
 def test_the_example_runs_under_torchrun():

@@ -30,8 +30,14 @@ def is_sharded(tensor: object) -> bool:
 class Ranks:
     def __init__(self) -> None:
         # On the host, so that waiting here occupies no GPU and trips no NCCL watchdog.
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._group: dist.ProcessGroup | None = dist.new_group(backend="gloo", timeout=PATIENCE)
         self.leads = dist.get_rank() == 0
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        if self._group is None:
+            raise PeerError("this peer has left the swarm")
+        return self._group
 
     def share(self, message: object = None) -> Any:
         return json.loads(bytes(self.share_bytes(json.dumps(message).encode())))
@@ -57,6 +63,8 @@ class Ranks:
         if dist.is_initialized():
             with contextlib.suppress(ValueError):  # the script has destroyed all groups already
                 dist.destroy_process_group(self.group)
+        # Its threads end with its last reference. One that frees a tensor as Python exits aborts the process.
+        self._group = None
 
     def _broadcast(self, array: Any) -> None:
         with _naming_a_lost_rank():
