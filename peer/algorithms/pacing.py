@@ -84,7 +84,9 @@ class Pacer:
         # The measured rate counts both halves of an exchange, and the cap only ours.
         rate, cap = self._moved.value / 2, self._policy.max_bandwidth or math.inf
         # An exchange ends well within a step: a later correction is worth less, and a smaller one dearer.
-        crossing = min(max(step_time * CROSSING, 2 * self._latency, SHORTEST_CROSSING), LONGEST_CROSSING)
+        # On a long link the edges fill each other's waits, so each needs only a share of the round trip.
+        crossing = max(step_time * CROSSING, 2 * self._latency / edges, SHORTEST_CROSSING)
+        crossing = min(crossing, LONGEST_CROSSING)
         size = min(min(rate, cap) * crossing, self._most_bytes)
         codec = self._policy.codec
         if codec == "auto":
