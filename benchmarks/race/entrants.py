@@ -57,6 +57,7 @@ ENTRANTS = {
             "eight_bits": True,
             "join_timeout_ms": 500,
             "heartbeat_timeout_ms": 2000,
+            "timeout": 8,
         },
         LOCAL_LR,
     ),

@@ -20,7 +20,7 @@ from benchmarks.race.worker import Trainer, wait_for
 from peer.tasks.task import Task
 
 LIGHTHOUSE_PORT = 29510
-TIMEOUT = timedelta(seconds=120)  # a kill resets its connections, so only a slow link ever nears this
+QUORUM_TIMEOUT = timedelta(seconds=120)  # a restarted peer waits out the others' round
 
 
 class EightBitGloo(ProcessGroupGloo):
@@ -44,6 +44,7 @@ class SixteenBitTransport(HTTPTransport):
 @contextmanager
 def train(job: Job, task: Task) -> Iterator[Trainer]:
     settings, host = job.settings, address(job.rank)
+    timeout = timedelta(seconds=settings["timeout"])  # all wait this long for a peer that dies as they meet
     if job.rank == 0:
         _lighthouse = LighthouseServer(
             bind=f"{host}:{LIGHTHOUSE_PORT}",
@@ -56,13 +57,13 @@ def train(job: Job, task: Task) -> Iterator[Trainer]:
     wait_for(job.path("lighthouse"))
     store = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     manager = Manager(
-        (EightBitGloo if settings["eight_bits"] else ProcessGroupGloo)(TIMEOUT),
+        (EightBitGloo if settings["eight_bits"] else ProcessGroupGloo)(timeout),
         load_state_dict=None,
         state_dict=None,
         min_replica_size=1,
         use_async_quorum=False,
-        timeout=TIMEOUT,
-        quorum_timeout=TIMEOUT,
+        timeout=timeout,
+        quorum_timeout=QUORUM_TIMEOUT,
         rank=0,
         world_size=1,
         store_addr=host,
@@ -71,7 +72,7 @@ def train(job: Job, task: Task) -> Iterator[Trainer]:
         replica_id=f"peer{job.rank}",
         hostname=host,
         heartbeat_interval=timedelta(milliseconds=settings["heartbeat_timeout_ms"] / 5),
-        checkpoint_transport=SixteenBitTransport(TIMEOUT, num_chunks=0),
+        checkpoint_transport=SixteenBitTransport(timeout, num_chunks=0),
         init_sync=False,  # every peer builds the same weights
     )
     momentum = settings["outer_momentum"]
