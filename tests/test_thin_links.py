@@ -81,6 +81,15 @@ def test_dear_exchanges_do_not_pass_for_a_link_with_room(rate, cost, codec):
     assert chosen == codec
 
 
+@pytest.mark.parametrize(("edges", "round_trips"), [(1, 2.0), (4, 0.5)])
+def test_edges_share_the_waits_of_a_long_link(edges, round_trips):
+    pacer, rate, round_trip = Pacer(Policy("int8"), 10**7, lambda: 0.2), 1e6, 0.2
+    for _ in range(30):
+        size = 2 * pacer.wish(steps_a_second=50, edges=edges)[1]
+        pacer.crossed(size, size / rate + round_trip)
+    assert size / rate == pytest.approx(round_trips * round_trip, rel=0.05)
+
+
 def test_an_abridged_state_trains_on_like_the_whole():
     model, optimizer, trainee = trained(lambda weights: torch.optim.Adam(weights, 1e-3), 50)
     whole, short = trainee.capture(), trainee.capture(abridged=True)
