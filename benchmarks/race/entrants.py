@@ -36,7 +36,7 @@ ENTRANTS = {
     "hivemind": Entrant(
         "hivemind",
         {
-            "local_steps": 100,
+            "local_steps": 150,
             "delayed": False,
             "compression": "int8",
             "report_every": 10,
