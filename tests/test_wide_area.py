@@ -16,6 +16,7 @@ from peer.lab.simulator.world import World
 from peer.settings import Settings
 from peer.tasks import Options, Task
 from peer.tasks.task import Shard, build_task
+from peer.tensors import devices
 from peer.training.choosing import choose
 
 pytestmark = pytest.mark.usefixtures("local")
@@ -163,7 +164,9 @@ def demo_reference(count, steps):
         yield x.copy()
 
 
-def test_decoupled_momentum_matches_its_equations_at_every_step():
+@pytest.mark.parametrize("piece", [devices.HOST_PIECE, 12_800])  # the first layer in one band, and in two
+def test_decoupled_momentum_matches_its_equations_at_every_step(piece, monkeypatch):
+    monkeypatch.setattr(devices, "HOST_PIECE", piece)
     seen = trajectories(3, 12, algorithm="decoupled-momentum")
     error = np.abs(seen - np.array(list(demo_reference(3, 12)))[:, None]).max()
     print(f"largest error {error:.1e}")

@@ -17,7 +17,7 @@ from torch import Tensor
 from peer.algorithms.base import Parameter, Seat
 from peer.algorithms.everyone import GlobalAlgorithm, Offer
 from peer.errors import PeerError
-from peer.tensors.raw import digest, from_bytes, peak, to_bytes
+from peer.tensors.raw import digest, from_parts, peak, to_bytes
 from peer.tensors.tiles import Tiling
 
 DECAY = 0.999
@@ -50,7 +50,9 @@ class DecoupledMomentum(GlobalAlgorithm):
         self.residuals = [r.to(peer.device) for r in residuals]
         if math.isfinite(peak(gradient)):  # as after an overflow in half precision
             for own, tiling, r in zip(parameters, self._tilings, self.residuals, strict=True):
-                r.mul_(DECAY).add_(tiling.transform(gradient[own.part]), alpha=own.lr * peer.share)
+                for values, tiles in tiling.bands:
+                    coefficients = tiling.transform(gradient[own.part][values])
+                    r[tiles].mul_(DECAY).add_(coefficients, alpha=own.lr * peer.share)
 
     async def after_step(self, peer: Seat) -> None:
         parameters, number = peer.parameters, max(self.round, self.everyone.waiting_in)
@@ -67,11 +69,14 @@ class DecoupledMomentum(GlobalAlgorithm):
             x = outcome.common[0] if outcome.common else peer.read(slice(0, peer.size))
             statistics, rates = outcome.exact.split([len(statistics), len(rates)])
             self._step(x, parameters, outcome.rows, rates.view(-1, 2).tolist())
-            peer.weights, self.version = torch.cat([x, statistics]), outcome.version
+            peer.weights = torch.cat([x, statistics]) if len(statistics) else x
+            self.version = outcome.version
 
     def _take_largest(self) -> bytes:
         values, places = [], []
-        for r in self.residuals:
+        for r in (
+            r[tiles] for r, t in zip(self.residuals, self._tilings, strict=True) for _, tiles in t.bands
+        ):
             largest = r.abs().topk(min(KEPT, r.shape[1]), sorted=False).indices
             values.append(r.gather(1, largest).view(-1))
             places.append(largest.view(-1))
@@ -83,21 +88,33 @@ class DecoupledMomentum(GlobalAlgorithm):
     ) -> None:
         counts = [len(r) * min(KEPT, r.shape[1]) for r in self.residuals]
         split = sum(counts) * x.element_size()
-        values = torch.stack([from_bytes(row[:split], x.dtype, x.device) for row in rows]).nan_to_num_()
-        places = torch.stack([from_bytes(row[split:], torch.int16, x.device) for row in rows]).long()
+        if any(len(row) != split + 2 * sum(counts) for row in rows):
+            raise PeerError("a peer sent the wrong number of coefficients")
+        values = (
+            from_parts([row[:split] for row in rows], x.dtype, x.device).view(len(rows), -1).nan_to_num_()
+        )
+        places = from_parts([row[split:] for row in rows], torch.int16, x.device).view(len(rows), -1).long()
         parts = zip(values.split(counts, 1), places.split(counts, 1), strict=True)
         for own, tiling, (lr, decay), sent in zip(parameters, self._tilings, rates, parts, strict=True):
-            direction = tiling.invert(_mean_of_senders(*sent, tiling.layout)).sign_()
-            x[own.part].mul_(1 - lr * decay).sub_(direction.mul_(lr))
+            count, size = tiling.layout
+            if count and not 0 <= sent[1].min() <= sent[1].max() < size:
+                raise PeerError("a peer sent a coefficient that lies outside its tile")
+            by_tile = [part.view(len(rows), count, min(KEPT, size)).transpose(0, 1) for part in sent]
+            for band, tiles in tiling.bands:
+                mean, weights = (
+                    _mean_of_senders(by_tile[0][tiles], by_tile[1][tiles], size),
+                    x[own.part][band],
+                )
+                weights.mul_(1 - lr * decay).sub_(tiling.invert(mean, len(weights)).sign_().mul_(lr))
 
 
-def _mean_of_senders(values: Tensor, places: Tensor, layout: tuple[int, int]) -> Tensor:
-    total, senders = values.new_zeros(layout), values.new_zeros(layout)
-    if places.numel() and not 0 <= places.min() <= places.max() < layout[1]:
-        raise PeerError("a peer sent a coefficient that lies outside its tile")
-    # A peer at a time, so that the order of the additions is the same on every device.
-    for own_values, own_places in zip(values, places, strict=True):
-        where = own_places.reshape(layout[0], min(KEPT, layout[1]))
-        total.scatter_add_(1, where, own_values.reshape(where.shape))
+def _mean_of_senders(values: Tensor, places: Tensor, size: int) -> Tensor:
+    """Tiles of `size` coefficients. The arguments are by tile, then by peer."""
+    total, senders = values.new_zeros(len(values), size), values.new_zeros(len(values), size)
+    # A CPU adds in the order given. A GPU gets a peer at a time, so that its order is the same.
+    peers = values.shape[1] if values.is_cpu else 1
+    for some_values, some_places in zip(values.split(peers, 1), places.split(peers, 1), strict=True):
+        where = some_places.flatten(1)
+        total.scatter_add_(1, where, some_values.flatten(1))
         senders.scatter_add_(1, where, values.new_ones(where.shape))
     return total.div_(senders.clamp_(min=1))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ HOST = torch.device("cpu")
 HOST_PIECE = 1 << 18  # values; the temporaries of so many stay in a processor's cache
 DEVICE_PIECE = 1 << 23  # on a GPU a launch costs more than a cache saves
 LARGEST_PINNED = 1 << 26  # bytes; PyTorch keeps pinned memory for reuse and never gives it back
+HUGE = 1 << 22  # bytes; from here on NumPy asks Linux for huge pages, and PyTorch does not
 KEPT_FREE = 0.1  # of a GPU's memory, for the trainer's next large batch
 
 
@@ -18,9 +20,20 @@ def working_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else HOST
 
 
+def piece_length(device: torch.device) -> int:
+    return DEVICE_PIECE if device.type == "cuda" else HOST_PIECE
+
+
 def pieces(start: int, stop: int, device: torch.device) -> list[tuple[int, int]]:
-    length = DEVICE_PIECE if device.type == "cuda" else HOST_PIECE
+    length = piece_length(device)
     return [(low, min(low + length, stop)) for low in range(start, stop, length)]
+
+
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, without the page faults that cost a large vector several times its first filling."""
+    if device.type != "cpu" or count * dtype.itemsize < HUGE:
+        return torch.empty(count, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(count * dtype.itemsize, np.uint8)).view(dtype)
 
 
 def to_device(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:

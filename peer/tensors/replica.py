@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from peer.tensors.codecs import BLOCK
-from peer.tensors.devices import HOST, Room, pieces, to_device, to_host, working_device
+from peer.tensors.devices import HOST, Room, allocate, pieces, to_device, to_host, working_device
 from peer.tensors.lanes import lane_for
 from peer.tensors.manifest import Manifest
 from peer.tensors.raw import peak, real, to_bytes
@@ -69,7 +69,7 @@ class Replica:
 
     def read(self, start: int, stop: int) -> Tensor:
         """A copy of a range, waiting corrections included."""
-        values = torch.empty(stop - start, dtype=self.dtype, device=self.device)
+        values = allocate(stop - start, self.dtype, self.device)
         if start == stop:
             return values
         with self.lock, self.lane.using(start, stop):
@@ -127,7 +127,7 @@ class Replica:
 
     def read_gradient(self) -> Tensor:
         """Laid out as the weights are, with zeros for buffers and for weights that have none."""
-        values = torch.zeros(self._end, dtype=self.dtype, device=self.device)
+        values = allocate(self._end, self.dtype, self.device).zero_()
         for name, weight in self.manifest.weights.items():
             if weight.grad is not None:
                 slot, gradient = self._named[name], real(weight.grad.to_dense())

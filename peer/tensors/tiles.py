@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from peer.tensors.devices import piece_length
+
 LONGEST_SIDE = 64
 
 
@@ -15,23 +17,33 @@ class Tiling:
     """The tensor is a matrix of its first dimension by the rest, padded with zeros to whole tiles."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
-        self._shape = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
-        self._height, self._width = map(_side, self._shape)
-        self._down, self._across = -(-self._shape[0] // self._height), -(-self._shape[1] // self._width)
+        rows, self._columns = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+        self._height, self._width = _side(rows), _side(self._columns)
+        down, self._across = -(-rows // self._height), -(-self._columns // self._width)
         self._left, self._right = (_dct(side, dtype, device) for side in (self._height, self._width))
-        self.layout = (self._down * self._across, self._height * self._width)  # a row of coefficients a tile
+        self.layout = (down * self._across, self._height * self._width)  # a row of coefficients a tile
+        # Whole strips of tiles, few enough for the cache: where their values are, and which tiles they are.
+        strip = self._height * self._columns
+        strips = max(piece_length(device) // max(strip, 1), 1)
+        self.bands = [
+            (slice(at * strip, (at + strips) * strip), slice(at * self._across, (at + strips) * self._across))
+            for at in range(0, down if strip else 0, strips)
+        ]
 
     def transform(self, flat: Tensor) -> Tensor:
-        rows, columns = self._shape
-        padded = pad(flat.view(rows, columns), (0, -columns % self._width, 0, -rows % self._height))
-        tiles = padded.view(self._down, self._height, self._across, self._width).transpose(1, 2)
-        return (self._left @ tiles @ self._right.T).reshape(self.layout)
+        """The coefficients of a band's values."""
+        matrix = flat.view(-1, self._columns)
+        if any(padding := (0, -self._columns % self._width, 0, -len(matrix) % self._height)):
+            matrix = pad(matrix, padding)
+        strips = self._left @ matrix.view(-1, self._height, self._across * self._width)
+        tiles = strips.view(-1, self._height, self._across, self._width) @ self._right.T
+        return tiles.transpose(1, 2).reshape(-1, self.layout[1])
 
-    def invert(self, coefficients: Tensor) -> Tensor:
-        tiles = coefficients.view(self._down, self._across, self._height, self._width)
-        tiles = (self._left.T @ tiles @ self._right).transpose(1, 2)
-        padded = tiles.reshape(self._down * self._height, self._across * self._width)
-        return padded[: self._shape[0], : self._shape[1]].reshape(-1)
+    def invert(self, coefficients: Tensor, count: int) -> Tensor:
+        """A band's `count` values."""
+        tiles = coefficients.view(-1, self._across, self._height, self._width) @ self._right
+        strips = self._left.T @ tiles.transpose(1, 2).reshape(len(tiles), self._height, -1)
+        return strips.flatten(0, 1)[: count // self._columns, : self._columns].reshape(-1)
 
 
 def _side(length: int) -> int:

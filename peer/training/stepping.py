@@ -14,6 +14,7 @@ from peer.neighbourhood import Neighbourhood, call
 from peer.protocol.lineage import absurd, far_apart
 from peer.protocol.stack import Stack
 from peer.tensors.averaging import Bundle
+from peer.tensors.devices import allocate
 from peer.tensors.raw import peak
 from peer.training.choosing import Choice
 from peer.training.global_rounds import GlobalRounds
@@ -109,12 +110,7 @@ class NeighbourRounds:
 
     async def _mix(self, request: Mix) -> tuple[Any, ...]:
         trainee, progress = self._trainee, self._trainee.progress
-        tensors = [
-            torch.tensor(float(value), dtype=torch.float64)
-            if isinstance(value, numbers.Real)
-            else value.clone()
-            for value in request.values
-        ]
+        tensors = [_own_copy(value) for value in request.values]
         own_peak = (
             trainee.replica.peak() if all(math.isfinite(peak(tensor)) for tensor in tensors) else math.inf
         )
@@ -140,3 +136,9 @@ class NeighbourRounds:
             trainee.heard_peak = max(theirs.peak for theirs in result.heard.values())
         pairs = zip(request.values, tensors, strict=True)
         return tuple(float(tensor) if isinstance(value, numbers.Real) else tensor for value, tensor in pairs)
+
+
+def _own_copy(value: Any) -> torch.Tensor:
+    if isinstance(value, numbers.Real):
+        return torch.tensor(float(value), dtype=torch.float64)
+    return allocate(value.numel(), value.dtype, value.device).view(value.shape).copy_(value.detach())
