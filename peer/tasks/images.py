@@ -31,10 +31,11 @@ class Size:
     widths: Sequence[int]
     side: int  # of images from a folder
     steps: int
+    max_local_steps: int | None = None  # for steps so quick that they would outrun the exchanges
 
 
 SIZES = {
-    "tiny": Size((16, 32, 32), side=32, steps=2000),
+    "tiny": Size((16, 32, 32), side=32, steps=2000, max_local_steps=2),
     "small": Size((32, 64, 64, 128), side=32, steps=4000),
     "medium": Size((64, 128, 256, 256, 256), side=64, steps=8000),
     "large": Size((64, 128, 256, 512, 512, 512, 512), side=128, steps=16_000),
@@ -87,8 +88,12 @@ def images(options: Options) -> Task:
         loss=lambda batch: cross_entropy(model(batch[0]), batch[1]),
         evaluate=evaluate,
         schedule=SCHEDULES["warmup-cosine"],
-        # Skewed shards differ in size, and every image should count alike.
-        settings={"steps": size.steps, "weight": len(own) * options.shard.count / len(rows)},
+        settings={
+            "steps": size.steps,
+            "max_local_steps": size.max_local_steps,
+            # Skewed shards differ in size, and every image should count alike.
+            "weight": len(own) * options.shard.count / len(rows),
+        },
         generator=generator,
     )
 
