@@ -74,13 +74,13 @@ class DecoupledMomentum(GlobalAlgorithm):
 
     def _take_largest(self) -> bytes:
         values, places = [], []
-        for r in (
-            r[tiles] for r, t in zip(self.residuals, self._tilings, strict=True) for _, tiles in t.bands
-        ):
-            largest = r.abs().topk(min(KEPT, r.shape[1]), sorted=False).indices
-            values.append(r.gather(1, largest).view(-1))
-            places.append(largest.view(-1))
-            r.scatter_(1, largest, 0)
+        for tiling, r in zip(self._tilings, self.residuals, strict=True):
+            for _, tiles in tiling.bands:
+                band = r[tiles]
+                largest = band.abs().topk(min(KEPT, band.shape[1]), sorted=False).indices
+                values.append(band.gather(1, largest).view(-1))
+                places.append(largest.view(-1))
+                band.scatter_(1, largest, 0)
         return b"".join((to_bytes(torch.cat(values)), to_bytes(torch.cat(places).to(torch.int16))))
 
     def _step(
@@ -101,10 +101,8 @@ class DecoupledMomentum(GlobalAlgorithm):
                 raise PeerError("a peer sent a coefficient that lies outside its tile")
             by_tile = [part.view(len(rows), count, min(KEPT, size)).transpose(0, 1) for part in sent]
             for band, tiles in tiling.bands:
-                mean, weights = (
-                    _mean_of_senders(by_tile[0][tiles], by_tile[1][tiles], size),
-                    x[own.part][band],
-                )
+                mean = _mean_of_senders(by_tile[0][tiles], by_tile[1][tiles], size)
+                weights = x[own.part][band]
                 weights.mul_(1 - lr * decay).sub_(tiling.invert(mean, len(weights)).sign_().mul_(lr))
 
 
